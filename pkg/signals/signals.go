@@ -1,0 +1,57 @@
+// Package signals names the signals of the built-in plugins, so that plugins can read one another's without importing
+// one another. Norms and curvatures are in the optimizer's metric.
+package signals
+
+import "github.com/estune/estune/pkg/chain"
+
+// Signals of the progress plugin.
+var (
+	// LossMean is the recent mean of the loss.
+	LossMean = chain.NewNumber("loss_mean")
+	// LossGap estimates f − f* from the run's progress. It is never negative.
+	LossGap = chain.NewNumber("loss_gap")
+	// SecondMoment is the recent mean of ‖g‖².
+	SecondMoment = chain.NewNumber("second_moment")
+)
+
+// L, from the smoothness plugin, is the curvature along recent updates.
+var L = chain.NewNumber("L")
+
+// Signals of the esfit plugin. A, B and C, and their 90% intervals, are for the batch size in force.
+var (
+	A     = chain.NewNumber("A")
+	ALow  = chain.NewNumber("A_low")
+	AHigh = chain.NewNumber("A_high")
+	// B is the value that the data supports, and so the one in the cap: the lower end of its interval, at least 1.
+	B = chain.NewNumber("B")
+	// BFit is the best estimate of B.
+	BFit  = chain.NewNumber("B_fit")
+	BHigh = chain.NewNumber("B_high")
+	C     = chain.NewNumber("C")
+	CLow  = chain.NewNumber("C_low")
+	CHigh = chain.NewNumber("C_high")
+	// FStar is the f* that A and C refer to.
+	FStar = chain.NewNumber("f_star")
+	// FullGradNormSq is the recent mean of G = ‖∇f‖².
+	FullGradNormSq = chain.NewNumber("full_grad_norm_sq")
+	// NoiseScale is tr Σ/G, in samples.
+	NoiseScale = chain.NewNumber("noise_scale")
+	// FittedSecondMoment is the fit's E‖g‖² at the present loss and G.
+	FittedSecondMoment = chain.NewNumber("fitted_second_moment")
+	// Envelope is an upper bound on coming measurements of ‖g‖².
+	Envelope = chain.NewNumber("envelope")
+)
+
+// Regime, from the regime plugin, names the term of the ES model that holds most of the noise.
+var Regime = chain.NewLabel("regime")
+
+// The values of Regime.
+const (
+	RegimeSuboptimality = "suboptimality"
+	RegimeGeometry      = "geometry"
+	RegimeBaseline      = "baseline"
+	RegimeUndetermined  = "undetermined"
+)
+
+// StepCap, from the cap plugin, is 2/(L·B) in the optimizer's form.
+var StepCap = chain.NewNumber("step_cap")
