@@ -1,0 +1,46 @@
+package recipe
+
+import (
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/plugins/batchgrowth"
+	"github.com/estune/estune/plugins/progress"
+	"github.com/estune/estune/plugins/smoothness"
+	"github.com/estune/estune/plugins/spike"
+	"github.com/estune/estune/plugins/stepcap"
+	"github.com/estune/estune/plugins/stepsize"
+)
+
+// Settings holds the settings of each built-in plugin that has any, under its name. Zero values are defaults.
+type Settings struct {
+	Spike       spike.Settings       `json:"spike,omitzero"`
+	Smoothness  smoothness.Settings  `json:"smoothness,omitzero"`
+	StepSize    stepsize.Settings    `json:"stepsize,omitzero"`
+	BatchGrowth batchgrowth.Settings `json:"batchgrowth,omitzero"`
+}
+
+type builtin struct {
+	name      string
+	isDefault func(*Options) bool
+	build     func(*Options) (chain.Plugin, error)
+}
+
+func always(*Options) bool          { return true }
+func unlessMonitor(o *Options) bool { return o.Mode != Monitor }
+
+var catalogue = []builtin{
+	{spike.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return spike.New(o.Settings.Spike) }},
+	{progress.Name, always, func(*Options) (chain.Plugin, error) { return progress.New(), nil }},
+	{smoothness.Name, always, func(o *Options) (chain.Plugin, error) { return smoothness.New(o.Settings.Smoothness) }},
+	{batchgrowth.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return batchgrowth.New(o.Settings.BatchGrowth) }},
+	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
+	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},
+}
+
+// Names lists the built-in plugins.
+func Names() []string {
+	names := make([]string, len(catalogue))
+	for i, b := range catalogue {
+		names[i] = b.name
+	}
+	return names
+}

@@ -1,0 +1,77 @@
+// Package smoothness estimates L, the curvature along recent updates, from probes.
+package smoothness
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/signals"
+)
+
+// Name is the plugin's name in a chain.
+const Name = "smoothness"
+
+// Settings configures the plugin. The zero value is the default.
+type Settings struct {
+	Interval int `json:"interval" doc:"The most steps between two probes. Default 50."`
+}
+
+const (
+	defaultInterval = 50
+	window          = 5
+)
+
+type state struct {
+	L       float64 `json:"L"`
+	Probes  int     `json:"probes"`
+	Waiting int64   `json:"waiting"`
+	Missed  int     `json:"missed"`
+}
+
+// Plugin is the smoothness monitor.
+type Plugin struct {
+	chain.JSONState[state]
+	interval int64
+}
+
+// New returns the monitor.
+func New(s Settings) (*Plugin, error) {
+	if s.Interval < 0 {
+		return nil, fmt.Errorf("interval is %d; it must be positive", s.Interval)
+	}
+	if s.Interval == 0 {
+		s.Interval = defaultInterval
+	}
+	return &Plugin{interval: int64(s.Interval)}, nil
+}
+
+// Spec implements chain.Plugin.
+func (*Plugin) Spec() chain.Spec {
+	return chain.Spec{
+		Name: Name, Role: chain.Monitor, StateVersion: 1,
+		Doc:      "Estimates L, the curvature along recent updates, from probes.",
+		Provides: []chain.Signal{signals.L},
+	}
+}
+
+// Step implements chain.Plugin.
+func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
+	s, probe := &p.State, in.Observation.Probe
+	if curvature := math.Abs(probe.Curvature) / probe.StepNormSq; curvature > 0 && curvature <= math.MaxFloat64 {
+		s.Probes = min(s.Probes+1, window)
+		s.L += (curvature - s.L) / float64(s.Probes)
+		out.Set(signals.L, s.L)
+	} else if in.Requested.Has(chain.MeasureProbe) && s.Probes == 0 {
+		if s.Missed++; s.Missed == 10 {
+			out.Emit(chain.EventUnavailable, "the loop has answered no probe, so L is unknown and the step has no cap")
+		}
+	}
+	if in.Requested.Has(chain.MeasureProbe) {
+		s.Waiting = 0
+	}
+	if s.Waiting++; s.Waiting >= min(p.interval, in.Step/6) {
+		out.Measure = chain.MeasureProbe
+	}
+	return nil
+}
