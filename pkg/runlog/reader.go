@@ -1,0 +1,194 @@
+package runlog
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"iter"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+// The limits of a Reader. A log may have any number of lines.
+const (
+	// MaxLine is the longest line, in bytes. A step takes about a thousand.
+	MaxLine = 4 << 20
+	// MaxSignals is the number of distinct signals in one log.
+	MaxSignals = 1024
+)
+
+// ErrDamaged is wrapped by the error for a line that holds one of the log's events and cannot be read. Reading may
+// go on after it.
+var ErrDamaged = errors.New("damaged")
+
+// Record is one event of a log. Exactly one of its pointers is set, and is valid until the next Record is read.
+type Record struct {
+	// Event is the event's name, and Line its line in the file.
+	Event string
+	Line  int
+
+	Start       *Start
+	Step        *Step
+	Eval        *Eval
+	Measurement *Measurement
+	End         *End
+	Notice      *Notice
+}
+
+// Step is a "step" or a "skipped_step" as the logging plugin saw it, but for Requested and Events. So Input.Step and
+// Input.Samples count the updates before it.
+type Step struct {
+	chain.Input
+	// Observed says that the line had the whole observation. If not, only its Loss and BatchSize are set.
+	Observed bool
+}
+
+// Notice is an event in words, such as a change of regime.
+type Notice struct {
+	// Step is the number of the step in which it happened, from 1.
+	Step    int64  `json:"step"`
+	Plugin  string `json:"plugin"`
+	Message string `json:"message"`
+}
+
+// Reader streams the events of a log. It passes over blank lines, the lines that other code wrote to the same logger,
+// and a last line that was cut off.
+type Reader struct {
+	lines  *Lines
+	steps  stepParser
+	cutOff bool
+}
+
+// NewReader reads a log from r.
+func NewReader(r io.Reader) *Reader { return &Reader{lines: NewLines(r, MaxLine)} }
+
+// CutOff reports whether the last line was incomplete, and so left out.
+func (r *Reader) CutOff() bool { return r.cutOff }
+
+// All yields the remaining events. It ends after an error, unless that is ErrDamaged.
+func (r *Reader) All() iter.Seq2[Record, error] {
+	return func(yield func(Record, error) bool) {
+		for {
+			record, err := r.Next()
+			if errors.Is(err, io.EOF) || !yield(record, err) || (err != nil && !errors.Is(err, ErrDamaged)) {
+				return
+			}
+		}
+	}
+}
+
+// Next returns the next event, or io.EOF after the last.
+func (r *Reader) Next() (Record, error) {
+	for {
+		line, err := r.lines.Next()
+		if err != nil {
+			return Record{}, err
+		}
+		// Joining files that each begin with a byte order mark leaves one at the start of a line.
+		line = bytes.TrimPrefix(line, []byte("\ufeff"))
+		record, err := r.parse(line)
+		var later laterFormat
+		switch {
+		case errors.As(err, &later):
+			return Record{}, later
+		case err != nil && !json.Valid(line) && r.atEnd():
+			r.cutOff = true
+			return Record{}, io.EOF
+		case err != nil:
+			return Record{}, fmt.Errorf("line %d is %w: %w", r.lines.Number(), ErrDamaged, err)
+		case record.Event != "":
+			record.Line = r.lines.Number()
+			return record, nil
+		}
+	}
+}
+
+// atEnd reports whether nothing but a line ending is left. An editor adds one to a file that was cut off.
+func (r *Reader) atEnd() bool {
+	rest, err := r.lines.source.Peek(len("\n\r\n\r\n"))
+	return errors.Is(err, io.EOF) && len(bytes.TrimSpace(rest)) == 0
+}
+
+type laterFormat int64
+
+func (f laterFormat) Error() string {
+	return fmt.Sprintf("the log has format %d, and this release reads up to format %d; use a later estune", int64(f), Format)
+}
+
+func checkFormat(format int64) error {
+	if format > Format {
+		return laterFormat(format)
+	}
+	return nil
+}
+
+var errIncomplete = errors.New("it is not a complete JSON object")
+
+// parse returns the zero Record for a foreign line.
+func (r *Reader) parse(line []byte) (Record, error) {
+	s := scanner{text: line}
+	var event []byte
+	for key := range s.members() {
+		if string(key) == "event" && s.peek() == '"' {
+			event = s.unquoted()
+			break
+		}
+		s.value()
+	}
+	switch string(event) {
+	case "":
+		if s.failed && !r.lines.Ended() && bytes.HasPrefix(line, []byte("{")) {
+			return Record{}, errIncomplete
+		}
+		return Record{}, nil
+	case EventStep:
+		return r.steps.parse(EventStep, line)
+	case EventSkippedStep:
+		return r.steps.parse(EventSkippedStep, line)
+	}
+	return parseRare(string(event), line)
+}
+
+// parseRare reads any event but a step. The caller's own code may use the same names, so each is known by a field.
+func parseRare(event string, line []byte) (Record, error) {
+	fields := map[string]bool{}
+	var format int64
+	s := scanner{text: line}
+	for key := range s.members() {
+		if c := s.peek(); string(key) == "format" && c >= '0' && c <= '9' {
+			format = s.count()
+		} else {
+			fields[string(key)] = string(s.value()) != "null"
+		}
+	}
+	if s.failed || s.peek() != 0 {
+		return Record{}, errIncomplete
+	}
+	record := Record{Event: event}
+	var target any
+	switch {
+	case event == EventStart && format > 0:
+		if err := checkFormat(format); err != nil {
+			return Record{}, err
+		}
+		target = &record.Start
+	case !fields["step"]:
+		return Record{}, nil
+	case event == EventMeasurement && fields["loss"] && fields["full_grad_norm_sq"] && fields["grad_second_moment"]:
+		target = &record.Measurement
+	case event == EventEval && (fields["train_loss"] || fields["test_loss"] || fields["test_accuracy"]):
+		target = &record.Eval
+	case event == EventEnd && fields["samples"]:
+		target = &record.End
+	case fields["message"]:
+		if json.Unmarshal(line, &record.Notice) != nil {
+			return Record{}, nil
+		}
+		return record, nil
+	default:
+		return Record{}, nil
+	}
+	return record, json.Unmarshal(line, target)
+}
