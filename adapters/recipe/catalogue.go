@@ -1,8 +1,11 @@
 package recipe
 
 import (
+	"github.com/rs/zerolog"
+
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/plugins/batchgrowth"
+	"github.com/estune/estune/plugins/logging"
 	"github.com/estune/estune/plugins/progress"
 	"github.com/estune/estune/plugins/smoothness"
 	"github.com/estune/estune/plugins/spike"
@@ -34,6 +37,14 @@ var catalogue = []builtin{
 	{batchgrowth.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return batchgrowth.New(o.Settings.BatchGrowth) }},
 	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
 	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},
+	{logging.Name, func(o *Options) bool { return o.Logger != nil }, newLogging},
+}
+
+func newLogging(o *Options) (chain.Plugin, error) {
+	if o.Logger == nil {
+		return logging.New(zerolog.Nop()), nil
+	}
+	return logging.New(*o.Logger), nil
 }
 
 // Names lists the built-in plugins.

@@ -8,6 +8,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/plugins/logging"
 )
 
 // Mode says how much of the training estune controls.
@@ -34,7 +35,7 @@ type Options struct {
 	Settings Settings
 	// Extra plugins join the built-in ones.
 	Extra []chain.Plugin
-	// Logger receives the run's events.
+	// Logger receives the run's events, whichever Builtins are named.
 	Logger *zerolog.Logger
 }
 
@@ -59,6 +60,9 @@ func Plugins(o Options) ([]chain.Plugin, error) {
 		if !slices.Contains(Names(), name) {
 			return nil, fmt.Errorf("unknown plugin %q; the built-in ones are %v", name, Names())
 		}
+	}
+	if o.Builtins != nil && o.Logger != nil {
+		o.Builtins = append(slices.Clip(o.Builtins), logging.Name)
 	}
 	var plugins []chain.Plugin
 	for _, b := range catalogue {

@@ -100,7 +100,9 @@ func (p *Plugin) logBatch(in *chain.Input) {
 	from := p.State.BatchSize
 	p.State.BatchSize = d.BatchSize
 	e := p.notice(zerolog.InfoLevel, runlog.EventBatchChange, in).Int("from", from).Int("to", d.BatchSize)
-	p.send(e, d.BatchReason, "the batch size changes from ", strconv.Itoa(from), " to ", strconv.Itoa(d.BatchSize))
+	p.message = strconv.AppendInt(append(p.message, "the batch size changes from "...), int64(from), 10)
+	p.message = strconv.AppendInt(append(p.message, " to "...), int64(d.BatchSize), 10)
+	p.send(e, d.BatchReason)
 }
 
 func (p *Plugin) logLimit(in *chain.Input) {
@@ -133,9 +135,8 @@ func (p *Plugin) notice(level zerolog.Level, event string, in *chain.Input) *zer
 	return p.logger.WithLevel(level).Str("event", event).Int64("step", in.Step+1)
 }
 
-// send ends an event with its reason, if it has one, and a message made of words and that reason.
+// send ends an event with its reason, if it has one, and with the message so far, words and that reason.
 func (p *Plugin) send(e *zerolog.Event, reason string, words ...string) {
-	p.message = p.message[:0]
 	for _, word := range words {
 		p.message = append(p.message, word...)
 	}
@@ -144,4 +145,5 @@ func (p *Plugin) send(e *zerolog.Event, reason string, words ...string) {
 		p.message = append(append(p.message, ": "...), reason...)
 	}
 	e.Bytes("message", p.message).Send()
+	p.message = p.message[:0]
 }
