@@ -107,7 +107,7 @@ func TestEveryFieldOfAStepSurvives(t *testing.T) {
 	}
 
 	var viaJSON struct{ Observation chain.Observation }
-	if err := json.NewDecoder(&log).Decode(&viaJSON); err != nil || !reflect.DeepEqual(viaJSON.Observation, made.Observation) {
+	if err := json.NewDecoder(&log).Decode(&viaJSON); err != nil || !reflect.DeepEqual(viaJSON.Observation, skipped.Observation) {
 		t.Errorf("encoding/json read %+v, %v", viaJSON.Observation, err)
 	}
 }
