@@ -1,0 +1,71 @@
+package gomlx
+
+import (
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+// apply runs the program's optimizer on the gathered gradient, at the decided rate. It keeps what a probe will need.
+func (t *Trainer) apply(decision chain.Decision) {
+	set, keep := t.state.Pending.Weights.set, decision.Measure.Has(chain.MeasureProbe)
+	if last := t.state.Previous.set; last != nil {
+		last.drop(previous, previousGradient)
+		t.state.Previous.set = nil
+	}
+	args := make([]any, 0, len(set.weights)+1)
+	for _, w := range set.weights {
+		grad := w.take(gradient)
+		if keep {
+			w.put(previousGradient, grad)
+			args = append(args, grad)
+		} else {
+			args = t.programs.donate(args, grad)
+		}
+	}
+	args = append(args, shapes.CastAsDType(decision.StepSize, t.Store().GetVariable(ownRatePath).DType()))
+
+	var latest pass
+	if t.latest != nil {
+		latest = *t.latest
+	}
+	before := t.programs.run(programKey{"updating", set, [2]any{keep, latest.afterUpdateKey}}, args,
+		func(scope *model.Scope, g *graph.Graph, args []*graph.Node) (before []*graph.Node) {
+			if keep {
+				before = copies(set, g)
+			}
+			t.updateGraph(scope, set, args[:len(set.weights)], args[len(set.weights)], latest.afterUpdate)
+			return before
+		})
+	if keep {
+		set.put(previous, before)
+		t.state.Previous.set = set
+	}
+}
+
+func (t *Trainer) updateGraph(scope *model.Scope, set *weightSet, gradients []*graph.Node, rate *graph.Node, after []scopedGraphFn) {
+	g := rate.Graph()
+	scope.SetTraining(g, true)
+	gradientOf := map[*model.Variable]*graph.Node{}
+	for i, w := range set.weights {
+		// The optimizer trains the variables that the graph uses.
+		w.NodeValue(g)
+		gradientOf[w.Variable] = gradients[i]
+	}
+	var ordered []*graph.Node
+	for _, v := range trainedBy(scope, g) {
+		ordered = append(ordered, gradientOf[v])
+	}
+	rateVar, stepVar := t.rule.rateVariable(scope, rate.DType()), optimizer.GetGlobalStepVar(scope)
+	ownRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
+	rateVar.SetNodeValue(rate)
+	t.rule.optimizer.UpdateGraphWithGradients(scope, ordered, rate.DType())
+	stepVar.SetNodeValue(globalStep)
+	for _, a := range after {
+		a.fn(scope.Store().Scope(a.scope), g)
+	}
+	rateVar.SetNodeValue(ownRate)
+}

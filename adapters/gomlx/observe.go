@@ -1,0 +1,71 @@
+package gomlx
+
+import (
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/ml/model"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+// observe measures the gathered gradient, as far as the chain asks.
+func (t *Trainer) observe() chain.Observation {
+	pending, asked := &t.state.Pending, t.chain.Measure()
+	set := pending.Weights.set
+	t.keepOrigin(set)
+	wanted := sumsWanted{
+		distance: asked.Has(chain.MeasureDistance), weights: asked.Has(chain.MeasureWeights),
+		probe: pending.Probing, squares: pending.Parts > 1,
+	}
+	wanted.metric = t.rule.form.Preconditioned && (wanted != sumsWanted{} || asked.Has(chain.MeasureMetric))
+	sums := t.sum(set, wanted)
+
+	o := chain.Observation{
+		Loss: pending.LossSum / float64(pending.Samples), BatchSize: pending.Samples, NonFinite: pending.NonFinite,
+		GradNormSq: sums[gradNormSq], Population: pending.Population,
+		Optimizer: t.rule.form, OwnStepSize: chain.Known(sums[ownRate]),
+		Budget: t.budget(), FixedBatch: t.options.FixedBatch, RefusedBatch: t.state.Refused,
+	}
+	if wanted.metric {
+		o.MetricGradNormSq = chain.Known(sums[metricGradNormSq])
+	}
+	if wanted.distance {
+		o.DistanceSq = chain.Known(sums[distanceSq])
+	}
+	if wanted.weights {
+		o.WeightNormSq = chain.Known(sums[weightNormSq])
+	}
+	if wanted.squares {
+		o.Parts, o.PartNormSq = pending.Parts, chain.Known(sums[squaresSum]*pending.share())
+	}
+	if wanted.probe {
+		o.Probe = chain.Probe{
+			Curvature: sums[curvature], StepNormSq: sums[stepNormSq],
+			Cross: chain.Known(sums[cross]), DifferenceSq: chain.Known(sums[differenceSq]),
+		}
+	}
+	return o
+}
+
+// keepOrigin copies each weight before its first update.
+func (t *Trainer) keepOrigin(set *weightSet) {
+	if set.have(origin) {
+		return
+	}
+	var paths []string
+	for _, w := range set.weights {
+		if !w.has(origin) {
+			paths = append(paths, w.Path())
+		}
+	}
+	set = t.weights.set(paths)
+	set.put(origin, t.programs.run(programKey{name: "copying", set: set}, nil,
+		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node { return copies(set, g) }))
+}
+
+func copies(set *weightSet, g *graph.Graph) []*graph.Node {
+	values := make([]*graph.Node, len(set.weights))
+	for i, w := range set.weights {
+		values[i] = graph.Identity(w.NodeValue(g))
+	}
+	return values
+}

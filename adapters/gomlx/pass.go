@@ -1,0 +1,201 @@
+package gomlx
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/autodiff"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/core/tensors"
+	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+// variant is the Batch.Spec that the train.Trainer sees, and so selects its graph.
+type variant struct {
+	spec any
+	// samples is what is to be measured of the single samples.
+	samples chain.Measure
+}
+
+// pass describes one of the train.Trainer's graphs. Its results are the gradients of set, and then those of samples.
+type pass struct {
+	set *weightSet
+	// afterUpdate are the model's train.AddPerStepUpdateGraphFn functions, and afterUpdateKey their scopes.
+	afterUpdate    []scopedGraphFn
+	afterUpdateKey string
+}
+
+type scopedGraphFn struct {
+	scope string
+	fn    train.ModelGraphFn
+}
+
+const (
+	// resultMark is the log message of a pass's results. Logged nodes are the one way out of a train.Trainer's graph
+	// that needs no variable of a fixed shape.
+	resultMark  = "estune result"
+	ownRatePath = ownScope + "/own_rate"
+)
+
+var errNotWired = errors.New("estune: this step would train nothing: call the estune Trainer's own TrainStep, " +
+	"or run the loop from its NewLoop on a data set wrapped by its Dataset")
+
+func (t *Trainer) modelGraph(scope *model.Scope, spec any, inputs []*graph.Node) []*graph.Node {
+	switch stated := spec.(type) {
+	case variant:
+		spec = stated.spec
+	case *Draw:
+		spec = stated.Spec
+	}
+	return t.modelFn(scope, spec, inputs)
+}
+
+func (t *Trainer) watchedLoss() train.LossFn {
+	if t.lossFn == nil {
+		return nil
+	}
+	return func(labels, predictions []*graph.Node) *graph.Node {
+		t.labels = labels
+		return t.lossFn(labels, predictions)
+	}
+}
+
+// interceptor is the optimizer that the train.Trainer sees.
+type interceptor struct {
+	trainer *Trainer
+	inner   optimizer.Interface
+}
+
+func (i interceptor) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node) {
+	if !i.trainer.inFlight.Load() {
+		panic(errNotWired)
+	}
+	i.trainer.passes[g.GraphId()] = i.trainer.passGraph(scope, g, loss)
+}
+
+// UpdateGraphWithGradients lets train.Trainer.AccumulateGradients pass, so that the first step can say what to call.
+func (interceptor) UpdateGraphWithGradients(*model.Scope, []*graph.Node, dtypes.DType) {
+	panic(errForeignAccumulation)
+}
+
+func (i interceptor) Clear(scope *model.Scope) error { return i.inner.Clear(scope) }
+
+func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node) *pass {
+	must(checkBatchNorm(scope, loss))
+	p := &pass{set: t.trainedSet(scope, g)}
+	values := make([]*graph.Node, len(p.set.weights))
+	for i, w := range p.set.weights {
+		values[i] = w.NodeValue(g)
+	}
+	for _, result := range autodiff.Gradient(loss, values...) {
+		graph.Identity(result).SetLogged(resultMark)
+	}
+	keepStatisticsFinite(scope, loss)
+	rate := t.rule.ownRate(scope, loss)
+	scope.Store().VariableWithValue(ownRatePath, shapes.CastAsDType(0, rate.DType())).SetTrainable(false).SetNodeValue(graph.Identity(rate))
+	p.deferAfterUpdate(scope.Store(), g)
+	return p
+}
+
+func (t *Trainer) trainedSet(scope *model.Scope, g *graph.Graph) *weightSet {
+	var paths []string
+	for _, v := range trainedBy(scope, g) {
+		switch {
+		case v.DType().IsComplex():
+			panic(fmt.Errorf("estune: the variable %s is complex, and only real weights can be tuned", v.Path()))
+		case v.DType().IsFloat():
+			paths = append(paths, v.Path())
+		default:
+			// gomlx loads its random state from a checkpoint as trainable.
+			v.SetTrainable(false)
+		}
+	}
+	if len(paths) == 0 {
+		panic(errors.New("estune: the model has no trainable variables"))
+	}
+	return t.weights.set(paths)
+}
+
+// deferAfterUpdate takes the functions that the train.Trainer would run next, as the update is still to come.
+func (p *pass) deferAfterUpdate(store *model.Store, g *graph.Graph) {
+	for param := range store.IterGraphParams(g) {
+		if fn, ok := param.Value.(train.ModelGraphFn); ok && param.Key == train.TrainerPerStepUpdateGraphFnParamKey {
+			p.afterUpdate = append(p.afterUpdate, scopedGraphFn{param.Scope, fn})
+			p.afterUpdateKey += param.Scope + "\n"
+		}
+	}
+	for _, after := range p.afterUpdate {
+		store.Scope(after.scope).SetGraphParam(g, train.TrainerPerStepUpdateGraphFnParamKey, nil)
+	}
+}
+
+// keepStatisticsFinite undoes what the model does to its other variables, such as batch-norm averages, in a step
+// that is not finite.
+func keepStatisticsFinite(scope *model.Scope, loss *graph.Node) {
+	for v, before := range changedVariables(scope.Store(), loss.Graph()) {
+		if v.Trainable || !v.DType().IsFloat() || strings.HasPrefix(v.Path(), "/"+optimizer.Scope+"/") {
+			continue
+		}
+		after := v.NodeValue(loss)
+		finite := graph.LogicalAnd(graph.IsFinite(loss), graph.LogicalAll(graph.IsFinite(after)))
+		v.SetNodeValue(graph.Where(finite, after, before))
+	}
+}
+
+// changedVariables yields the variables that g has changed so far, each with the value that it came in with.
+func changedVariables(store *model.Store, g *graph.Graph) func(func(*model.Variable, *graph.Node) bool) {
+	return func(yield func(*model.Variable, *graph.Node) bool) {
+		for handle := range g.NumParameters() {
+			parameter := g.GetParameterByHandle(graph.ParameterHandle(handle))
+			name := parameter.GetParameterName()
+			if !strings.HasPrefix(name, "/") {
+				continue
+			}
+			if v := store.GetVariable(name); v != nil && v.ChangedInGraph(g) && !yield(v, parameter) {
+				return
+			}
+		}
+	}
+}
+
+// attach prepares each executor that the train.Trainer makes.
+func (t *Trainer) attach(exec *model.Exec, kind train.GraphType) {
+	// Every batch shape is a graph, and gomlx refuses the 33rd.
+	exec.SetMaxCache(-1)
+	if kind != train.TrainType {
+		return
+	}
+	t.programs.devices = exec.DeviceAssignment()
+	if t.compiled[t.batch.variant] {
+		// ResetComputationGraphs was called, so the model or the optimizer's parameters may have changed.
+		clear(t.compiled)
+		clear(t.passes)
+		t.programs.reset()
+		t.state.Pending.Probing = false
+	}
+	t.compiled[t.batch.variant] = true
+	next := exec.GetNodeLogger()
+	exec.SetNodeLogger(func(g *graph.Graph, messages []string, values []*tensors.Tensor, nodes []graph.NodeId) {
+		var otherMessages []string
+		var otherValues []*tensors.Tensor
+		var otherNodes []graph.NodeId
+		for i, message := range messages {
+			if message == resultMark {
+				t.batch.results = append(t.batch.results, values[i])
+				continue
+			}
+			otherMessages, otherValues, otherNodes = append(otherMessages, message), append(otherValues, values[i]), append(otherNodes, nodes[i])
+		}
+		t.batch.pass = t.passes[g.GraphId()]
+		if next != nil && len(otherMessages) > 0 {
+			next(g, otherMessages, otherValues, otherNodes)
+		}
+	})
+}

@@ -1,0 +1,162 @@
+package gomlx
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+const (
+	stateFormat = 1
+	// stateParam is the store's parameter that takes the state into gomlx's checkpoints.
+	stateParam = ownScope + "/state"
+)
+
+// state is all of a run but its tensors, which are variables of the store.
+type state struct {
+	Format int             `json:"format"`
+	Chain  json.RawMessage `json:"chain"`
+	// GlobalStep is gomlx's, and SinceGlobalStep counts the batches since it last moved.
+	GlobalStep      int64 `json:"global_step"`
+	SinceGlobalStep int   `json:"since_global_step"`
+	// Seen counts the samples of all batches, skipped and pending ones too.
+	Seen int64 `json:"seen"`
+	// LargestPart is the size of the data set's batches, short ones aside.
+	LargestPart int `json:"largest_part"`
+	// Asked is the batch size in force, or 0 before any change, and Refused one that the chain has yet to hear of.
+	Asked   int `json:"asked"`
+	Refused int `json:"refused"`
+	// Ended says that a loop without a stated budget has reached its end, and Overrun that training went on after it.
+	Ended    bool    `json:"ended"`
+	Overrun  bool    `json:"overrun"`
+	LastLoss float64 `json:"last_loss"`
+	// Previous is the weights that have their slots filled for a probe.
+	Previous savedSet     `json:"previous"`
+	Pending  accumulation `json:"pending"`
+}
+
+// savedSet is saved as paths, which are looked up only at the next step: the store may be filled after Restore.
+type savedSet struct {
+	set   *weightSet
+	paths []string
+}
+
+func (s savedSet) MarshalJSON() ([]byte, error) {
+	if s.set != nil {
+		return json.Marshal(s.set.paths)
+	}
+	return json.Marshal(s.paths)
+}
+
+func (s *savedSet) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &s.paths) }
+
+// Save returns the state of the Trainer and its chain, for a program with checkpoints of its own. These must also hold
+// every variable of the store, under whose scope /estune shapes and types change from step to step. gomlx's
+// checkpoints need no call: they hold both.
+func (t *Trainer) Save() (data []byte, err error) {
+	if err := t.ready(); err != nil {
+		return nil, err
+	}
+	saved := t.state
+	saved.Format = stateFormat
+	if saved.Chain, err = t.chain.Save(); err != nil {
+		return nil, fmt.Errorf("estune: %w", err)
+	}
+	return json.Marshal(saved)
+}
+
+// Restore loads what Save wrote. After an error the state is as it was.
+func (t *Trainer) Restore(data []byte) error {
+	if t.err != nil {
+		return t.err
+	}
+	saved, err := parseState(data)
+	if err == nil {
+		err = t.load(saved)
+	}
+	if err != nil {
+		return fmt.Errorf("estune: %w", err)
+	}
+	return nil
+}
+
+func parseState(data []byte) (saved state, err error) {
+	if err := json.Unmarshal(data, &saved); err != nil {
+		return saved, fmt.Errorf("the saved state is damaged or cut off: %w", err)
+	}
+	if saved.Format != stateFormat {
+		return saved, fmt.Errorf("the saved state has format %d, and this release reads format %d", saved.Format, stateFormat)
+	}
+	if p := saved.Pending; min(p.Parts, saved.Asked, saved.Refused, saved.LargestPart) < 0 || p.Parts > 0 && (p.FirstSize < 1 || p.Samples < p.Parts) {
+		return saved, errors.New("the saved state is damaged: a count is out of range")
+	}
+	return saved, nil
+}
+
+func (t *Trainer) load(saved state) error {
+	if err := t.chain.Restore(saved.Chain); err != nil {
+		return err
+	}
+	saved.Chain = nil
+	t.state, t.weights.resumed, t.unresolved = saved, true, true
+	t.Store().SetParam(stateParam, liveState{t})
+	return nil
+}
+
+// liveState is the value of stateParam. It costs nothing until a checkpoint writes it, as a string.
+type liveState struct{ trainer *Trainer }
+
+func (s liveState) MarshalJSON() ([]byte, error) {
+	data, err := s.trainer.Save()
+	if err != nil {
+		return nil, err
+	}
+	return json.Marshal(string(data))
+}
+
+func (liveState) String() string { return "saved with each checkpoint" }
+
+// adoptState takes up the state that a gomlx checkpoint has put in the store.
+func (t *Trainer) adoptState() {
+	if value, _ := t.Store().GetParam(stateParam); value != (liveState{t}) {
+		if text, ok := value.(string); ok {
+			t.resume(text)
+		}
+		t.Store().SetParam(stateParam, liveState{t})
+	}
+	if t.unresolved {
+		t.unresolved = false
+		t.resolve()
+	}
+}
+
+func (t *Trainer) resume(text string) {
+	saved, err := parseState([]byte(text))
+	must(err)
+	if step := t.GlobalStep(); step != saved.GlobalStep {
+		t.chain.Note("state_dropped", fmt.Sprintf("tuning starts afresh, as its saved state is of global step %d and the store is at %d", saved.GlobalStep, step))
+		return
+	}
+	must(t.load(saved))
+}
+
+// resolve finds the tensors that a restored state refers to.
+func (t *Trainer) resolve() {
+	last, pending := &t.state.Previous, &t.state.Pending
+	if *last = (savedSet{set: t.weights.set(last.paths)}); last.set != nil && !(last.set.have(previous) && last.set.have(previousGradient)) {
+		last.set = nil
+	}
+	set := t.weights.set(pending.Weights.paths)
+	pending.Weights = savedSet{set: set}
+	if pending.Parts == 0 {
+		return
+	}
+	if set == nil || !set.have(gradient) || pending.Parts > 1 && !set.have(squares) {
+		t.chain.Note(chain.EventUnavailable, "the checkpoint lacks the gradients that were being accumulated, so their batches are left out")
+		*pending = accumulation{}
+		return
+	}
+	pending.Probing = pending.Probing && set == last.set && set.have(probed)
+}

@@ -1,0 +1,162 @@
+package gomlx
+
+import (
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/tensors"
+	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+// flight is the batch between begin and finish.
+type flight struct {
+	draw    Draw
+	rows    int
+	variant variant
+	// probed are the gradients at the previous weights, if a probe is being taken.
+	probed  []*tensors.Tensor
+	pass    *pass
+	results []*tensors.Tensor
+}
+
+var (
+	errForeignAccumulation = errors.New("estune: call AccumulateGradients on the estune Trainer; " +
+		"the train.Trainer's own gives unequal batches equal weight, and a wrong step when its count changes")
+	errUnfinished = errors.New("estune: a batch was drawn before the last one's step was made: run the loop from the estune " +
+		"Trainer's NewLoop, and put its Dataset outside any prefetching")
+)
+
+// ready loads a checkpoint's state, if one has come since the last step.
+func (t *Trainer) ready() error {
+	if t.err != nil {
+		return t.err
+	}
+	if t.Trainer.NumAccumulatingSteps() != 0 {
+		return errForeignAccumulation
+	}
+	return t.guarded(t.adoptState)
+}
+
+// begin takes what must be measured before the train.Trainer frees the batch, and selects its graph.
+func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error) {
+	if t.inFlight.Swap(true) {
+		return batch, false, errUnfinished
+	}
+	defer func() {
+		if err != nil {
+			t.inFlight.Store(false)
+		}
+	}()
+	if err := t.ready(); err != nil {
+		return batch, false, err
+	}
+	draw, rows, err := drawOf(batch)
+	if err != nil {
+		return batch, false, fmt.Errorf("estune: %w", err)
+	}
+	t.batch, t.updated = flight{draw: draw, rows: rows, variant: variant{spec: draw.Spec}}, false
+	pending := &t.state.Pending
+	if pending.Parts == 0 {
+		*pending = accumulation{Probing: t.chain.Measure().Has(chain.MeasureProbe) && t.state.Previous.set != nil}
+	}
+	if rows == 0 {
+		return batch, true, batch.Finalize()
+	}
+	batch.Spec = t.batch.variant
+	if pending.Probing {
+		err = t.guarded(func() { t.batch.probed = t.probe(batch) })
+	}
+	return batch, false, err
+}
+
+// abandon forgets the batch in flight.
+func (t *Trainer) abandon() {
+	t.batch = flight{}
+	t.inFlight.Store(false)
+}
+
+// finish adds the batch's gradient to the coming update, and makes the update if it is full. An empty batch has no
+// metrics.
+func (t *Trainer) finish(metrics []*tensors.Tensor) error {
+	defer t.abandon()
+	if !t.inFlight.Load() {
+		return errNotWired
+	}
+	err := t.guarded(func() {
+		var loss float64
+		if metrics != nil {
+			if t.batch.pass == nil {
+				panic(errors.New("the gradients did not arrive: a node logger was set on the trainer that does not call the one before it"))
+			}
+			loss, t.latest = scalar(metrics[0]), t.batch.pass
+		}
+		if !isFinite(loss) {
+			// The moving averages would stay NaN.
+			must(t.ResetTrainMetrics())
+		}
+		t.state.LargestPart = max(t.state.LargestPart, t.batch.draw.Size)
+		t.state.Seen += int64(t.batch.draw.Size)
+		t.gather(loss)
+		t.countBatch()
+		if t.state.Pending.Parts >= t.partsWanted() {
+			t.update()
+		}
+	})
+	if err == nil && t.updated && t.decision.Skip && t.decision.Stop {
+		return fmt.Errorf("estune: %s", t.decision.StopReason)
+	}
+	return err
+}
+
+// countBatch advances gomlx's global step as if the batch had never grown, so that a program's step counts, schedules
+// and resumed runs keep their length in samples.
+func (t *Trainer) countBatch() {
+	if t.state.SinceGlobalStep++; t.state.SinceGlobalStep >= t.accumulate {
+		t.state.SinceGlobalStep, t.state.GlobalStep = 0, t.GlobalStep()+1
+		must(optimizer.GetGlobalStepVar(t.Store()).SetValue(tensors.FromScalar(t.state.GlobalStep)))
+	}
+}
+
+// partsWanted is the number of batches in an update. Growth is by whole batches, which keeps the compiled shapes,
+// the memory and the batch-norm statistics as they were.
+func (t *Trainer) partsWanted() int {
+	return max(t.accumulate, int(math.Round(float64(t.state.Asked)/float64(max(1, t.state.LargestPart)))))
+}
+
+// update has the chain decide on the gathered gradient, and carries the decision out.
+func (t *Trainer) update() {
+	pending := &t.state.Pending
+	set := pending.Weights.set
+	t.average()
+	observation := t.observe()
+	decision, err := t.chain.Step(&observation)
+	must(err)
+	t.decision, t.updated, t.state.Refused = decision, true, 0
+	if !decision.Skip {
+		t.apply(decision)
+		t.follow(decision.BatchSize, observation.BatchSize)
+	}
+	set.drop(gradient, probed, squares)
+	*pending = accumulation{}
+}
+
+// follow takes up the batch size that the chain asks for. If nothing asks, the decision repeats the size observed,
+// which may be that of an epoch's short last batch.
+func (t *Trainer) follow(asked, observed int) {
+	switch {
+	case asked == observed || t.options.FixedBatch:
+	case t.options.MaxBatch > 0 && asked > t.options.MaxBatch:
+		t.state.Refused = asked
+	default:
+		t.state.Asked = asked
+	}
+}
+
+func scalar(t *tensors.Tensor) float64 { return shapes.ConvertTo[float64](t.Value()) }
+
+func isFinite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }

@@ -1,0 +1,105 @@
+package gomlx
+
+import (
+	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/ml/model"
+)
+
+// The entries of sums, the one small vector that leaves the device in a step. Most are fields of chain.Observation.
+const (
+	ownRate = iota
+	gradNormSq
+	metricGradNormSq
+	distanceSq
+	weightNormSq
+	squaresSum
+	curvature
+	stepNormSq
+	cross
+	differenceSq
+	numSums
+)
+
+type sums [numSums]float64
+
+// sumsWanted selects what is summed besides ‖g‖².
+type sumsWanted struct{ metric, distance, weights, squares, probe bool }
+
+func (t *Trainer) sum(set *weightSet, wanted sumsWanted) (result sums) {
+	packed := t.programs.run(programKey{"measuring", set, wanted}, nil,
+		func(scope *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node {
+			return []*graph.Node{t.sumsGraph(scope.Store(), g, set, wanted)}
+		})
+	switch values := packed[0].Value().(type) {
+	case []float64:
+		copy(result[:], values)
+	case []float32:
+		for i, value := range values {
+			result[i] = float64(value)
+		}
+	}
+	free(packed)
+	return result
+}
+
+func (t *Trainer) sumsGraph(store *model.Store, g *graph.Graph, set *weightSet, wanted sumsWanted) *graph.Node {
+	rate := store.GetVariable(ownRatePath).SetTrainable(false).NodeValue(g)
+	totals := make([]*graph.Node, numSums)
+	for i := range totals {
+		totals[i] = graph.ZerosLike(precise(rate))
+	}
+	add := func(entry int, x *graph.Node) { totals[entry] = graph.Add(totals[entry], widen(x, totals[entry])) }
+	add(ownRate, rate)
+	for _, w := range set.weights {
+		kept := func(s slot) *graph.Node { return precise(w.node(s, g)) }
+		x, grad := precise(w.NodeValue(g)), kept(gradient)
+		// Gradients are measured over the preconditioner, and distances times it.
+		over := func(v *graph.Node) *graph.Node { return v }
+		times := over
+		add(gradNormSq, dot(grad, grad))
+		if wanted.metric {
+			p := t.rule.adam.preconditioner(store, w.Variable, grad, rate.DType())
+			over = func(v *graph.Node) *graph.Node { return graph.Div(v, p) }
+			times = func(v *graph.Node) *graph.Node { return graph.Mul(v, p) }
+			add(metricGradNormSq, dot(grad, over(grad)))
+		}
+		if wanted.distance {
+			moved := graph.Sub(x, kept(origin))
+			add(distanceSq, dot(moved, times(moved)))
+		}
+		if wanted.weights {
+			add(weightNormSq, dot(x, times(x)))
+		}
+		if wanted.squares {
+			add(squaresSum, total(over(kept(squares))))
+		}
+		if wanted.probe {
+			step, earlier, last := graph.Sub(x, kept(previous)), kept(probed), kept(previousGradient)
+			difference := graph.Sub(last, earlier)
+			add(curvature, dot(graph.Sub(grad, earlier), step))
+			add(stepNormSq, dot(step, times(step)))
+			add(cross, dot(last, over(earlier)))
+			add(differenceSq, dot(difference, over(difference)))
+		}
+	}
+	return graph.Stack(totals, 0)
+}
+
+// precise widens half precision, which cannot hold a sum of squares.
+func precise(x *graph.Node) *graph.Node {
+	if x.DType() == dtypes.Float64 {
+		return x
+	}
+	return graph.ConvertDType(x, dtypes.Float32)
+}
+
+func dot(a, b *graph.Node) *graph.Node { return total(graph.Mul(a, b)) }
+
+// total sums one axis at a time, as a long float32 sum drifts on the go backend.
+func total(x *graph.Node) *graph.Node {
+	for x.Rank() > 0 {
+		x = graph.ReduceSum(x, -1)
+	}
+	return x
+}
