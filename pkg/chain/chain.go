@@ -34,6 +34,11 @@ type Decision struct {
 // Limited reports whether a limit cut the step.
 func (d Decision) Limited() bool { return d.StepSize < d.WantedStepSize }
 
+// AsksForBatch reports whether a scheduler chose BatchSize. If none did, it only echoes the size of the batch o.
+func (d Decision) AsksForBatch(o *Observation) bool {
+	return d.BatchReason != "" || d.BatchSize != o.BatchSize
+}
+
 // The chain's own events.
 const (
 	EventSkip         = "skip"

@@ -92,9 +92,7 @@ func (p *Plugin) logBatch(in *chain.Input) {
 	if p.State.BatchSize == 0 {
 		p.State.BatchSize = in.Observation.BatchSize
 	}
-	// Batches also vary by themselves, as at the end of an epoch, and then the decision only echoes their size.
-	asked := d.BatchReason != "" || d.BatchSize != in.Observation.BatchSize
-	if !asked || d.BatchSize == p.State.BatchSize {
+	if !d.AsksForBatch(&in.Observation) || d.BatchSize == p.State.BatchSize {
 		return
 	}
 	from := p.State.BatchSize
