@@ -5,8 +5,10 @@ import (
 
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/plugins/batchgrowth"
+	"github.com/estune/estune/plugins/esfit"
 	"github.com/estune/estune/plugins/logging"
 	"github.com/estune/estune/plugins/progress"
+	"github.com/estune/estune/plugins/regime"
 	"github.com/estune/estune/plugins/smoothness"
 	"github.com/estune/estune/plugins/spike"
 	"github.com/estune/estune/plugins/stepcap"
@@ -17,6 +19,7 @@ import (
 type Settings struct {
 	Spike       spike.Settings       `json:"spike,omitzero"`
 	Smoothness  smoothness.Settings  `json:"smoothness,omitzero"`
+	ESFit       esfit.Settings       `json:"esfit,omitzero"`
 	StepSize    stepsize.Settings    `json:"stepsize,omitzero"`
 	BatchGrowth batchgrowth.Settings `json:"batchgrowth,omitzero"`
 }
@@ -34,6 +37,8 @@ var catalogue = []builtin{
 	{spike.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return spike.New(o.Settings.Spike) }},
 	{progress.Name, always, func(*Options) (chain.Plugin, error) { return progress.New(), nil }},
 	{smoothness.Name, always, func(o *Options) (chain.Plugin, error) { return smoothness.New(o.Settings.Smoothness) }},
+	{esfit.Name, always, func(o *Options) (chain.Plugin, error) { return esfit.New(o.Settings.ESFit) }},
+	{regime.Name, always, func(*Options) (chain.Plugin, error) { return regime.New(), nil }},
 	{batchgrowth.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return batchgrowth.New(o.Settings.BatchGrowth) }},
 	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
 	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},

@@ -1,0 +1,90 @@
+package es
+
+import "math"
+
+// Row is one measurement of the model's three quantities, or a mean of several. The model is linear, so a mean of
+// rows obeys it as they do.
+type Row struct {
+	Loss           float64 `json:"f"`
+	FullGradNormSq float64 `json:"G"`
+	// Moment is what is fitted: the second moment, or the noise of one sample.
+	Moment float64 `json:"y"`
+	// Weight is the row's precision relative to others of its size, such as the number of gradients behind it.
+	Weight float64 `json:"w"`
+}
+
+// largest bounds the numbers of a usable row, so that sums and products of them stay finite.
+const largest = 1e150
+
+func (r *Row) isUsable() bool {
+	return r.Weight > 0 && r.Moment >= 0 && r.size()+math.Abs(r.Loss)+r.Weight < largest
+}
+
+// size is the scale of the row's errors.
+func (r *Row) size() float64 { return r.Moment + math.Abs(r.FullGradNormSq) }
+
+// toward moves r by a share of the way to other.
+func (r *Row) toward(other *Row, share float64) {
+	keep := 1 - share
+	r.Loss += share * (other.Loss - r.Loss)
+	r.FullGradNormSq = keep*r.FullGradNormSq + share*other.FullGradNormSq
+	r.Moment = keep*r.Moment + share*other.Moment
+}
+
+// pool makes r the mean of itself and other.
+func (r *Row) pool(other *Row) {
+	r.Weight += other.Weight
+	r.toward(other, other.Weight/r.Weight)
+}
+
+// trail is a short running mean of rows. It holds none of the next row's errors, so it can weigh that row and be its
+// instrument.
+type trail struct {
+	Mean Row `json:"mean"`
+	// Last is the size of the latest row.
+	Last float64 `json:"last"`
+	// Jitter is the mean distance of the loss from Mean.
+	Jitter float64 `json:"jitter"`
+	Rows   int     `json:"rows"`
+}
+
+const (
+	trailShare = 0.25
+	// trailSlack is how far the mean may stay above the last two rows. Noise can fall by orders in a few rows.
+	trailSlack = 3
+	// outlier is the multiple of the recent size beyond which a row is a spike.
+	outlier = 16
+	// settled is the number of rows after which the trail's size and jitter can be relied on.
+	settled = 8
+)
+
+func (t *trail) add(r *Row) {
+	t.Rows = min(t.Rows+1, settled)
+	share := max(trailShare, 1/float64(t.Rows))
+	size, level := r.size(), t.Mean.size()
+	if ceiling := trailSlack * max(size, t.Last); level > ceiling && ceiling > 0 {
+		share = max(share, (level-ceiling)/(level-size))
+	}
+	if t.Rows > 1 {
+		t.Jitter += max(trailShare/2, 1/float64(t.Rows-1)) * (math.Abs(r.Loss-t.Mean.Loss) - t.Jitter)
+	}
+	t.Mean.toward(r, share)
+	t.Last = size
+}
+
+// tame draws a spike toward the mean. A lasting change gets through in a few rows, as each widens the limit.
+func (t *trail) tame(r *Row) {
+	share := 1.0
+	if limit := outlier * t.Mean.size(); limit > 0 && r.size() > limit {
+		share = limit / r.size()
+	}
+	if limit, jump := outlier*t.Jitter, math.Abs(r.Loss-t.Mean.Loss); t.Rows == settled && limit > 0 && jump > limit {
+		share = min(share, limit/jump)
+	}
+	if share < 1 {
+		tamed := t.Mean
+		tamed.toward(r, share)
+		tamed.Weight = r.Weight
+		*r = tamed
+	}
+}

@@ -1,0 +1,173 @@
+// Package esfit fits the constants of the Expected Smoothness model to a run's noise samples, as it goes on.
+package esfit
+
+import (
+	"fmt"
+	"math"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
+	"github.com/estune/estune/pkg/signals"
+)
+
+// Name is the plugin's name in a chain.
+const Name = "esfit"
+
+// Settings configures the plugin. The zero value is the default.
+type Settings struct {
+	Interval int      `json:"interval" doc:"Ask for per-sample or per-part norms every so many steps. By default they are asked for only while nothing else yields noise samples."`
+	Memory   int      `json:"memory" doc:"About how many steps the fit of a long run covers. Default 12000."`
+	FStar    *float64 `json:"f_star,omitempty" doc:"The lowest value of the loss. By default it is estimated from the run's progress."`
+}
+
+const (
+	// patience is the number of steps without a sample after which one is asked for, early in a run and later.
+	firstPatience = 4
+	lastPatience  = 64
+	// unanswered is the number of requests after which a loop is taken to have no samples.
+	unanswered = 5
+)
+
+type state struct {
+	Online   es.Online   `json:"online"`
+	Envelope es.Envelope `json:"envelope"`
+	// Fit is the online fit, referred to the f* in force.
+	Fit es.Fit `json:"fit"`
+	// Batch is the number of independent samples that the published constants are for.
+	Batch  float64 `json:"batch"`
+	Fitted float64 `json:"fitted"`
+	// Waiting counts the steps since the last sample or request, and Missed the requests before the first sample.
+	Waiting int64 `json:"waiting"`
+	Missed  int   `json:"missed"`
+}
+
+// Plugin is the ES fit.
+type Plugin struct {
+	chain.JSONState[state]
+	interval int64
+	options  es.Options
+}
+
+// New returns the monitor.
+func New(s Settings) (*Plugin, error) {
+	if s.Interval < 0 || s.Memory < 0 {
+		return nil, fmt.Errorf("interval is %d and memory %d; neither can be negative", s.Interval, s.Memory)
+	}
+	p := &Plugin{interval: int64(s.Interval), options: es.Options{Memory: int64(s.Memory)}}
+	if s.Memory == 0 {
+		p.options.Memory = es.DefaultMemory
+	}
+	if s.FStar != nil {
+		fStar := *s.FStar
+		if !(math.Abs(fStar) < 1e100) {
+			return nil, fmt.Errorf("f_star is %g; it must be a loss that the run could have", fStar)
+		}
+		p.options.FStar = &fStar
+	}
+	return p, nil
+}
+
+// Spec implements chain.Plugin.
+func (p *Plugin) Spec() chain.Spec {
+	spec := chain.Spec{
+		Name: Name, Role: chain.Monitor, StateVersion: 1,
+		Doc:  "Fits A, B and C of the Expected Smoothness model, with intervals, and estimates the noise scale.",
+		Uses: []chain.Signal{signals.LossMean, signals.LossGap},
+		Provides: []chain.Signal{
+			signals.Envelope, signals.NoiseScale, signals.FullGradNormSq, signals.FittedSecondMoment,
+			signals.A, signals.ALow, signals.AHigh, signals.B, signals.BFit, signals.BHigh,
+			signals.C, signals.CLow, signals.CHigh, signals.FStar,
+		},
+	}
+	if p.interval > 0 {
+		spec.FirstMeasure = chain.MeasureNoise
+	}
+	return spec
+}
+
+// Step implements chain.Plugin.
+func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
+	s := &p.State
+	p.request(in, out)
+	measured, isMeasured := in.Observation.SecondMoment().Get()
+	batch := es.EffectiveBatch(&in.Observation)
+	if isMeasured && sameBatch(batch, s.Batch) {
+		s.Envelope.Add(s.Fitted, measured)
+	}
+	refitted := in.Noise.IsKnown() && s.Online.Add(in.Step, es.NoiseRow(in), p.options)
+	if !s.Online.IsKnown() {
+		return nil
+	}
+	if refitted {
+		s.Fit = p.referToFStar(in)
+	}
+	if refitted || batch != s.Batch {
+		publish(s.Fit.ForBatch(batch), out)
+	}
+	if in.Noise.IsKnown() || batch != s.Batch {
+		recent := s.Online.Recent()
+		s.Batch, s.Fitted = batch, min(es.Unbounded, s.Fit.ForBatch(batch).SecondMoment(recent.Loss, recent.FullGradNormSq))
+		out.Set(signals.NoiseScale, s.Online.NoiseScale())
+		out.Set(signals.FullGradNormSq, recent.FullGradNormSq)
+		out.Set(signals.FittedSecondMoment, s.Fitted)
+	} else if !isMeasured {
+		return nil
+	}
+	out.SetValue(signals.Envelope, bounded(s.Fitted*s.Envelope.Factor()))
+	return nil
+}
+
+// sameBatch allows for samplers whose batches vary a little in size.
+func sameBatch(a, b float64) bool { return a < 1.5*b && b < 1.5*a }
+
+func (p *Plugin) request(in *chain.Input, out *chain.Output) {
+	s := &p.State
+	asked := in.Requested.Has(chain.MeasureNoise)
+	if asked && !in.Noise.IsKnown() && !s.Online.IsKnown() && s.Missed < unanswered {
+		if s.Missed++; s.Missed == unanswered {
+			out.Emit(chain.EventUnavailable, "the loop reports neither per-sample or per-part norms nor probes with two batches, "+
+				"so A, B, C and the noise scale are unknown, and the cap takes B as 1")
+		}
+	}
+	wait := p.interval
+	if asked || wait == 0 && in.Noise.IsKnown() {
+		s.Waiting = 0
+	}
+	if wait == 0 {
+		wait = min(lastPatience, firstPatience+in.Step/5)
+	}
+	if s.Waiting++; s.Waiting >= wait {
+		out.Measure = chain.MeasureNoise
+	}
+}
+
+func (p *Plugin) referToFStar(in *chain.Input) es.Fit {
+	fit := p.State.Online.Fit
+	mean, hasMean := in.Signals.Number(signals.LossMean).Get()
+	gap, hasGap := in.Signals.Number(signals.LossGap).Get()
+	if p.options.FStar != nil || !hasMean || !hasGap || !(math.Abs(mean-gap) < 1e150) {
+		return fit
+	}
+	return fit.WithFStar(mean - gap)
+}
+
+func publish(fit es.Fit, out *chain.Output) {
+	out.Set(signals.A, fit.Best.A)
+	out.Set(signals.ALow, fit.Low.A)
+	out.SetValue(signals.AHigh, bounded(fit.High.A))
+	out.Set(signals.B, fit.Low.B)
+	out.Set(signals.BFit, fit.Best.B)
+	out.SetValue(signals.BHigh, bounded(fit.High.B))
+	out.Set(signals.C, fit.Best.C)
+	out.Set(signals.CLow, fit.Low.C)
+	out.SetValue(signals.CHigh, bounded(fit.High.C))
+	out.Set(signals.FStar, fit.FStar)
+}
+
+// bounded is unknown for an upper limit that does not exist.
+func bounded(limit float64) chain.Value {
+	if limit < es.Unbounded {
+		return chain.Known(limit)
+	}
+	return chain.Value{}
+}

@@ -1,0 +1,76 @@
+// Package regime names the term of the ES model that holds most of the gradient noise.
+package regime
+
+import (
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
+	"github.com/estune/estune/pkg/signals"
+)
+
+// Name is the plugin's name in a chain.
+const Name = "regime"
+
+const (
+	// A new regime must hold for a quarter of the steps before it, within these limits. That spans two fits or more.
+	shortestDwell = 10
+	longestDwell  = 500
+	// interval is the number of steps between two looks at the fit.
+	interval = 4
+)
+
+type state struct {
+	Regime string `json:"regime"`
+	// Candidate has differed from Regime since the step Since.
+	Candidate string `json:"candidate"`
+	Since     int64  `json:"since"`
+}
+
+// Plugin is the regime monitor.
+type Plugin struct{ chain.JSONState[state] }
+
+// New returns the monitor.
+func New() *Plugin { return &Plugin{} }
+
+// Spec implements chain.Plugin.
+func (*Plugin) Spec() chain.Spec {
+	return chain.Spec{
+		Name: Name, Role: chain.Monitor, StateVersion: 1,
+		Doc: "Names the term that holds most of the noise: suboptimality, geometry or baseline.",
+		Needs: []chain.Signal{
+			signals.A, signals.ALow, signals.B, signals.BFit, signals.C, signals.CLow, signals.FStar,
+			signals.FullGradNormSq, signals.LossMean,
+		},
+		Provides: []chain.Signal{signals.Regime},
+	}
+}
+
+// Step implements chain.Plugin.
+func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
+	s := &p.State
+	if s.Regime == "" {
+		if in.Signals.Number(signals.C).IsKnown() {
+			s.Regime = signals.RegimeUndetermined
+			out.SetLabel(signals.Regime, s.Regime)
+		}
+		return nil
+	}
+	if in.Step%interval != 0 {
+		return nil
+	}
+	switch now := classify(&in.Signals, s.Regime); {
+	case now != s.Candidate:
+		s.Candidate, s.Since = now, in.Step
+	case now != s.Regime && in.Step-s.Since >= min(longestDwell, max(shortestDwell, s.Since/4)):
+		s.Regime = now
+		out.SetLabel(signals.Regime, now)
+	}
+	return nil
+}
+
+func classify(board *chain.Board, current string) string {
+	read := func(s chain.Number) float64 { return board.Number(s).Or(0) }
+	gap, grad := read(signals.LossMean)-read(signals.FStar), read(signals.FullGradNormSq)
+	best := es.Constants{A: read(signals.A), B: read(signals.BFit), C: read(signals.C)}
+	low := es.Constants{A: read(signals.ALow), B: read(signals.B), C: read(signals.CLow)}
+	return es.Regime(best.Noise(gap, grad), low.Noise(gap, grad), current)
+}
