@@ -1,0 +1,5 @@
+// Package protocol is the gRPC service between estune and a plugin in another process, generated from plugin.proto.
+// Go plugins do not need it: see package remote.
+package protocol
+
+//go:generate protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. plugin.proto
