@@ -1,0 +1,128 @@
+// Package report turns the logs of one run or several into one HTML file that needs nothing else to be viewed.
+//
+// Logs are streamed into a fixed number of buckets, each of which keeps its extremes. So memory and the file's size do
+// not grow with the run, and a spike of one step still shows.
+package report
+
+import (
+	"bytes"
+	_ "embed"
+	"errors"
+	"fmt"
+	"html/template"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/natefinch/atomic"
+)
+
+// MaxRuns is the most runs in one report.
+const MaxRuns = 32
+
+var errTooManyRuns = fmt.Errorf("a report takes at most %d runs", MaxRuns)
+
+// logName is the log's name in a run's folder.
+const logName = "run.jsonl"
+
+var (
+	//go:embed page.html
+	pageSource string
+	//go:embed page.css
+	styleSource string
+)
+
+// Report holds what its page needs of the runs read so far. The zero Report is empty.
+type Report struct {
+	runs []*run
+	// files are the logs that were read, which WriteFile must not replace.
+	files []os.FileInfo
+}
+
+// WriteFile writes the report of the logs to path. A log is a file, or a run's folder.
+func WriteFile(path string, logs ...string) error {
+	var r Report
+	for _, log := range logs {
+		if err := r.ReadFile(log); err != nil {
+			return err
+		}
+	}
+	return r.WriteFile(path)
+}
+
+// ReadFile adds the log at path, which is a file or a run's folder.
+func (r *Report) ReadFile(path string) error {
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		path = filepath.Join(path, logName)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	name := info.Name()
+	if absolute, err := filepath.Abs(path); err == nil && name == logName {
+		name = filepath.Base(filepath.Dir(absolute))
+	}
+	if err := r.Read(file, name); err != nil {
+		return fmt.Errorf("%s: %w", path, err)
+	}
+	r.files = append(r.files, info)
+	return nil
+}
+
+// Read adds a log. The name is for a run that has none of its own, or shares it with another.
+func (r *Report) Read(log io.Reader, name string) error {
+	runs, err := readRuns(log, name, MaxRuns-len(r.runs))
+	if err == nil {
+		r.runs = append(r.runs, runs...)
+	}
+	return err
+}
+
+// WriteFile writes the page to path, whole or not at all.
+func (r *Report) WriteFile(path string) error {
+	if target, err := os.Stat(path); err == nil {
+		for _, log := range r.files {
+			if os.SameFile(target, log) {
+				return fmt.Errorf("%s is one of the logs, and the report would replace it", path)
+			}
+		}
+	}
+	var page bytes.Buffer
+	if err := r.Write(&page); err != nil {
+		return err
+	}
+	if err := atomic.WriteFile(path, &page); err != nil {
+		return fmt.Errorf("writing %s: %w", path, err)
+	}
+	return nil
+}
+
+// Write writes the page.
+func (r *Report) Write(w io.Writer) error {
+	if len(r.runs) == 0 {
+		return errors.New("a report needs a log")
+	}
+	layout, err := template.New("page").Parse(pageSource)
+	if err != nil {
+		return err
+	}
+	return layout.Execute(w, newPage(r.runs))
+}
+
+// Summary returns the sentences with which the page opens, as plain text.
+func (r *Report) Summary() string {
+	var text bytes.Buffer
+	for i, name := range distinctNames(r.runs) {
+		fmt.Fprintf(&text, "%s\n", name)
+		for _, f := range r.runs[i].findings() {
+			fmt.Fprintf(&text, "  %s %s\n", f.Lead, f.Detail)
+		}
+	}
+	return text.String()
+}

@@ -1,0 +1,235 @@
+package report
+
+import (
+	"errors"
+	"io"
+	"math"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/runlog"
+	"github.com/estune/estune/pkg/signals"
+)
+
+// run is what a report keeps of one run.
+type run struct {
+	source string
+	start  runlog.Start
+	end    *runlog.End
+	// reached is the furthest position of any event, and updated that of a step.
+	reached, updated position
+
+	firstLoss                         float64
+	loss, gradNorm                    series
+	trainLoss, testLoss, testAccuracy series
+	fullLoss, fullGradNorm            series
+
+	stepSize, wantedStepSize, stepCap, limited series
+	limits                                     limitTally
+	batchSize                                  series
+	firstBatch, lastBatch                      int
+
+	// online is the fit that the chain made while training, and study that of the measurements on the whole data set.
+	online, study fitHistory
+
+	notices noticeList
+	skipped int64
+	// damaged counts the lines that could not be read, and damage is the first one's error.
+	damaged         int
+	damage          error
+	cutOff, resumed bool
+}
+
+// estimate is a constant of the fit with its interval.
+type estimate struct{ value, low, high series }
+
+// fitHistory is an ES fit over time.
+type fitHistory struct {
+	a, b, c                           estimate
+	measured, fitted, envelope, ratio series
+	noiseScale                        series
+	// inRegime holds 1 for the steps in each of shadedRegimes, and 0 for the others.
+	inRegime    [len(shadedRegimes)]series
+	regime      string
+	regimeSince int64
+	// lastDetermined is the latest regime other than undetermined, which held until determinedUntil.
+	lastDetermined  string
+	determinedUntil int64
+}
+
+var shadedRegimes = [...]string{signals.RegimeSuboptimality, signals.RegimeGeometry, signals.RegimeBaseline}
+
+// readRuns reads a log that holds at most limit runs, one after another.
+func readRuns(log io.Reader, source string, limit int) ([]*run, error) {
+	reader := runlog.NewReader(log)
+	r := &run{source: source}
+	runs := []*run{r}
+	var start *runlog.Start
+	for record, err := range reader.All() {
+		if errors.Is(err, runlog.ErrDamaged) {
+			if r.damaged++; r.damage == nil {
+				r.damage = err
+			}
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		// A start event alone does not begin a run, as a resumed run may write another.
+		if record.Start != nil {
+			start = record.Start
+			continue
+		}
+		if r.isRestartedBy(record) {
+			r = &run{source: source}
+			runs = append(runs, r)
+		}
+		if len(runs) > limit {
+			return nil, errTooManyRuns
+		}
+		if start != nil {
+			r.start, start = *start, nil
+		}
+		r.add(record)
+	}
+	r.cutOff = reader.CutOff()
+	if len(runs) == 1 && r.loss.isEmpty() && r.fullLoss.isEmpty() && r.skipped == 0 {
+		return nil, errors.Join(errors.New("it has no step and no measurement; a report is made from a run.jsonl"), r.damage)
+	}
+	return runs, nil
+}
+
+// isRestartedBy reports whether the record belongs to the beginning of another run.
+func (r *run) isRestartedBy(record runlog.Record) bool {
+	switch {
+	case record.Step != nil:
+		return record.Step.Step == 0 && r.updated.step > 0
+	case record.Eval != nil:
+		return record.Eval.Step == 0 && r.reached.step > 0
+	case record.Measurement != nil:
+		return record.Measurement.Step == 0 && r.reached.step > 0
+	}
+	return false
+}
+
+func (r *run) add(record runlog.Record) {
+	switch {
+	case record.Step != nil && record.Step.Decision.Skip:
+		r.skipped++
+	case record.Step != nil:
+		r.addStep(record.Step)
+	case record.Eval != nil:
+		e := record.Eval
+		at := r.reach(e.Step, e.Samples)
+		r.trainLoss.addValue(at, e.TrainLoss)
+		r.testLoss.addValue(at, e.TestLoss)
+		r.testAccuracy.addValue(at, e.TestAccuracy)
+	case record.Measurement != nil:
+		r.addMeasurement(record.Measurement)
+	case record.Notice != nil:
+		r.notices.add(record.Event, record.Notice)
+	case record.End != nil:
+		r.end = record.End
+	}
+}
+
+func (r *run) reach(step, samples int64) position {
+	at := position{max(0, step), max(0, samples)}
+	r.reached = position{max(r.reached.step, at.step), max(r.reached.samples, at.samples)}
+	return at
+}
+
+func (r *run) addStep(s *runlog.Step) {
+	o, d, board := &s.Observation, &s.Decision, &s.Signals
+	samplesBefore := s.Samples
+	if samplesBefore == 0 && s.Step > 0 {
+		samplesBefore = r.updated.samples // The log does not count samples.
+	}
+	at := r.reach(s.Step+1, samplesBefore+int64(o.BatchSize))
+	if r.loss.isEmpty() {
+		r.firstLoss, r.firstBatch = o.Loss, o.BatchSize
+	}
+	r.resumed = r.resumed || at.step <= r.updated.step
+	r.updated, r.end = at, nil
+	if r.lastBatch = d.BatchSize; d.BatchSize == 0 {
+		r.lastBatch = o.BatchSize
+	}
+
+	r.loss.add(at, o.Loss)
+	r.batchSize.add(at, float64(o.BatchSize))
+	r.stepSize.add(at, d.StepSize)
+	r.wantedStepSize.add(at, d.WantedStepSize)
+	r.stepCap.addValue(at, board.Number(signals.StepCap))
+	r.limited.add(at, indicator(d.Limited()))
+	r.limits.add(at.step, d, board.Number(signals.StepCap))
+
+	var measured chain.Value
+	if s.Observed {
+		r.gradNorm.add(at, math.Sqrt(o.GradNormSq))
+		measured = o.SecondMoment()
+	}
+	fit := runlog.Fit{
+		A: board.Number(signals.A), ALow: board.Number(signals.ALow), AHigh: board.Number(signals.AHigh),
+		B: board.Number(signals.BFit), BLow: board.Number(signals.B), BHigh: board.Number(signals.BHigh),
+		C: board.Number(signals.C), CLow: board.Number(signals.CLow), CHigh: board.Number(signals.CHigh),
+		FittedSecondMoment: board.Number(signals.FittedSecondMoment), Envelope: board.Number(signals.Envelope),
+		NoiseScale: board.Number(signals.NoiseScale), Regime: board.Label(signals.Regime),
+	}
+	if !fit.B.IsKnown() {
+		fit.B = fit.BLow
+	}
+	r.online.add(at, measured, &fit)
+}
+
+func (r *run) addMeasurement(m *runlog.Measurement) {
+	at := r.reach(m.Step, m.Samples)
+	r.fullLoss.add(at, m.Loss)
+	r.fullGradNorm.add(at, math.Sqrt(m.FullGradNormSq))
+	r.testAccuracy.addValue(at, m.TestAccuracy)
+	r.study.add(at, chain.Known(m.GradSecondMoment), &m.Fit)
+	if r.loss.isEmpty() {
+		r.lastBatch = m.BatchSize
+	}
+}
+
+// bestFit is the study's fit if there is one, as it rests on exact measurements.
+func (r *run) bestFit() *fitHistory {
+	if r.study.regime != "" {
+		return &r.study
+	}
+	return &r.online
+}
+
+func (h *fitHistory) add(at position, measured chain.Value, f *runlog.Fit) {
+	h.a.add(at, f.A, f.ALow, f.AHigh)
+	h.b.add(at, f.B, f.BLow, f.BHigh)
+	h.c.add(at, f.C, f.CLow, f.CHigh)
+	h.measured.addValue(at, measured)
+	h.fitted.addValue(at, f.FittedSecondMoment)
+	h.envelope.addValue(at, f.Envelope)
+	h.noiseScale.addValue(at, f.NoiseScale)
+	h.ratio.add(at, measured.Or(math.NaN())/f.FittedSecondMoment.Or(math.NaN()))
+	for i, regime := range shadedRegimes {
+		h.inRegime[i].add(at, indicator(f.Regime == regime))
+	}
+	if f.Regime != h.regime {
+		h.regime, h.regimeSince = f.Regime, at.step
+	}
+	if f.Regime != "" && f.Regime != signals.RegimeUndetermined {
+		h.lastDetermined, h.determinedUntil = f.Regime, at.step
+	}
+}
+
+func (e *estimate) add(at position, value, low, high chain.Value) {
+	e.value.addValue(at, value)
+	if low.IsKnown() && high.IsKnown() {
+		e.low.addValue(at, low)
+		e.high.addValue(at, high)
+	}
+}
+
+func indicator(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
+}
