@@ -1,0 +1,75 @@
+// Package bench compares estune's default settings with the best of a learning-rate sweep, on small tasks of many
+// kinds.
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/estune/estune/adapters/gomlx/data"
+	"github.com/estune/estune/adapters/recipe"
+)
+
+// Options says what to run.
+type Options struct {
+	Images, Text *data.Set
+	// Tasks and Methods are chosen by name. Nil means all.
+	Tasks, Methods []string
+	// SkipHeldOut leaves out the tasks that are set aside, for work on a rule.
+	SkipHeldOut bool
+	Seeds       int
+	// Recipe gives the settings of estune's runs. Each method sets the mode.
+	Recipe recipe.Options
+	// Dir holds results.jsonl. The sweeps that it has are not run again.
+	Dir string
+	// Logs writes each of estune's runs into Dir/logs.
+	Logs bool
+	// Export writes each task into Dir/tasks, for the peers.
+	Export   bool
+	Progress io.Writer
+}
+
+// Run trains every chosen task under a sweep and under each chosen method.
+func Run(ctx context.Context, o Options) (table *Table, err error) {
+	chosenTasks, taskErr := choose("task", tasks, Tasks(), o.Tasks)
+	chosenMethods, methodErr := choose("method", methods, Methods(), o.Methods)
+	sources, sourceErr := newSources(o.Images, o.Text)
+	if err := errors.Join(taskErr, methodErr, sourceErr); err != nil {
+		return nil, err
+	}
+	if o.Seeds < 1 {
+		return nil, fmt.Errorf("the number of seeds is %d; it must be at least 1", o.Seeds)
+	}
+	chosenTasks = slices.DeleteFunc(slices.Clone(chosenTasks), func(t task) bool { return t.HeldOut && o.SkipHeldOut })
+	if err := os.MkdirAll(o.Dir, 0o755); err != nil {
+		return nil, err
+	}
+	results, err := openLedger(filepath.Join(o.Dir, "results.jsonl"))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, results.file.Close()) }()
+
+	table = &Table{Rows: make([]Row, len(chosenTasks))}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range chosenTasks {
+		group.Go(func() (err error) {
+			c := contest{options: &o, task: &chosenTasks[i], ledger: results}
+			if table.Rows[i], err = c.hold(ctx, sources, chosenMethods); err != nil {
+				return fmt.Errorf("task %s: %w", c.task.Name, err)
+			}
+			fmt.Fprintln(o.Progress, "finished", c.task.Name)
+			return nil
+		})
+	}
+	return table, group.Wait()
+}

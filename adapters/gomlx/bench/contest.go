@@ -1,0 +1,183 @@
+package bench
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math"
+	"os"
+	"path/filepath"
+
+	"github.com/gomlx/compute"
+	"github.com/gomlx/compute/gobackend"
+	"github.com/gomlx/gomlx/ml/model"
+	"github.com/rs/zerolog"
+
+	estune "github.com/estune/estune/adapters/gomlx"
+)
+
+// contest is all the runs of one task.
+type contest struct {
+	options     *Options
+	task        *task
+	ledger      *ledger
+	backend     compute.Backend
+	problem     *problem
+	fingerprint string
+	// pretrained holds each seed's starting weights, for a fine-tuning task.
+	pretrained []*model.Store
+}
+
+func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Row, err error) {
+	// The tasks are too small to gain from threads, so the cores take one each.
+	if c.backend, err = gobackend.New("ops_sequential,intra_call_parallelism=1"); err != nil {
+		return row, err
+	}
+	defer c.backend.Finalize()
+	if err := c.prepare(s); err != nil {
+		return row, err
+	}
+	row = Row{Task: c.task.Name, Optimizer: c.task.Optimizer, HeldOut: c.task.HeldOut, Methods: map[string]Score{}}
+	if row.Rate, row.Best, err = c.sweep(ctx); err != nil {
+		return row, err
+	}
+	for _, m := range chosen {
+		if row.Methods[m.name], err = c.runSeeds(ctx, m, m.tunedTimes*row.Rate); err != nil {
+			return row, err
+		}
+	}
+	c.addPeers(&row)
+	if c.options.Export {
+		err = c.export(row.Rate)
+	}
+	return row, err
+}
+
+func (c *contest) prepare(s *sources) (err error) {
+	if c.problem, err = c.task.problem(s); err != nil {
+		return err
+	}
+	sum := crc32.NewIEEE()
+	if err := json.NewEncoder(sum).Encode([]any{c.task, c.options.Images.Train.Checksum(), c.options.Text.Train.Checksum()}); err != nil {
+		return err
+	}
+	c.fingerprint = fmt.Sprintf("%08x", sum.Sum32())
+	if c.task.pretraining == nil {
+		return nil
+	}
+	source, err := c.task.pretraining(s)
+	if err != nil {
+		return err
+	}
+	for seed := range uint64(c.options.Seeds) {
+		t := trial{task: c.task, seed: seed, backend: c.backend, store: model.NewStore()}
+		if err := t.pretrain(source); err != nil {
+			return err
+		}
+		c.pretrained = append(c.pretrained, t.store)
+	}
+	return nil
+}
+
+func (c *contest) newTrial(seed uint64) (t *trial, err error) {
+	t = &trial{task: c.task, problem: c.problem, seed: seed, backend: c.backend, store: model.NewStore()}
+	if c.pretrained != nil {
+		t.store = c.pretrained[seed]
+		t.store, err = t.weights()
+	}
+	return t, err
+}
+
+// sweepMargin is how many rates on each side of the best must have been tried.
+const sweepMargin = 2
+
+// sweep widens a grid of rates, a factor of 2 apart, until the best is well inside it.
+func (c *contest) sweep(ctx context.Context) (rate float64, best Score, err error) {
+	scores := map[int]Score{}
+	centre := map[string]int{sgd: -2, momentum: -4, adamW: -6}[c.task.Optimizer]
+	for moved := true; moved; {
+		moved = false
+		for _, power := range []int{centre, centre - 1, centre + 1, centre - sweepMargin, centre + sweepMargin} {
+			if _, tried := scores[power]; !tried {
+				if scores[power], err = c.runSeeds(ctx, method{name: sweep}, math.Exp2(float64(power))); err != nil {
+					return 0, best, err
+				}
+			}
+			if scores[power].Loss < scores[centre].Loss {
+				centre, moved = power, true
+			}
+		}
+	}
+	if scores[centre].Diverged > 0 {
+		return 0, best, errors.New("every rate of the sweep diverged")
+	}
+	return math.Exp2(float64(centre)), scores[centre], nil
+}
+
+func (c *contest) runSeeds(ctx context.Context, m method, rate float64) (Score, error) {
+	runs := make([]Result, c.options.Seeds)
+	for seed := range runs {
+		if err := ctx.Err(); err != nil {
+			return Score{}, err
+		}
+		run := Result{Task: c.task.Name, Fingerprint: c.fingerprint, Method: m.name, Rate: rate, Seed: uint64(seed)}
+		if known, ok := c.ledger.find(run); ok && m.name == sweep {
+			runs[seed] = known
+			continue
+		}
+		err := c.run(m, &run)
+		if run.Diverged = errors.Is(err, errDiverged); err == nil || run.Diverged {
+			err = c.ledger.add(run)
+		}
+		if err != nil {
+			return Score{}, err
+		}
+		runs[seed] = run
+	}
+	return scoreOf(runs), nil
+}
+
+func (c *contest) run(m method, r *Result) error {
+	t, err := c.newTrial(r.Seed)
+	if err != nil {
+		return err
+	}
+	defer t.store.Finalize()
+	if m.name == sweep {
+		r.Updates, err = c.task.Steps, t.trainPlain(r.Rate)
+	} else {
+		err = c.runTuned(t, m, r)
+	}
+	if err != nil {
+		return err
+	}
+	return t.score(r)
+}
+
+func (c *contest) runTuned(t *trial, m method, r *Result) (err error) {
+	options := estune.Options{Recipe: c.options.Recipe, FixedBatch: !m.growth}
+	options.Recipe.Mode = m.mode
+	if !m.unknownLength {
+		options.Budget = int64(c.task.Steps * c.task.Batch)
+	}
+	if c.options.Logs {
+		file, createErr := c.create("logs", fmt.Sprintf("%s.%s.%d.jsonl", r.Task, r.Method, r.Seed))
+		if createErr != nil {
+			return createErr
+		}
+		defer func() { err = errors.Join(err, file.Close()) }()
+		logger := zerolog.New(file)
+		options.Recipe.Logger = &logger
+	}
+	return t.trainTuned(r.Rate, options, r)
+}
+
+func (c *contest) create(folder, name string) (*os.File, error) {
+	folder = filepath.Join(c.options.Dir, folder)
+	if err := os.MkdirAll(folder, 0o755); err != nil {
+		return nil, err
+	}
+	return os.Create(filepath.Join(folder, name))
+}

@@ -1,0 +1,47 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/estune/estune/adapters/gomlx/bench"
+	"github.com/estune/estune/adapters/gomlx/data"
+)
+
+func init() { commands = append(commands, newBenchCommand) }
+
+func newBenchCommand() *cobra.Command {
+	var options bench.Options
+	var images, text string
+	cmd := &cobra.Command{
+		Use:   "bench",
+		Short: "Compare the default settings with a learning-rate sweep on many small tasks",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			options.Progress = cmd.ErrOrStderr()
+			if options.Images, err = data.Open(cmd.Context(), images, options.Progress); err != nil {
+				return err
+			}
+			if options.Text, err = data.Open(cmd.Context(), text, options.Progress); err != nil {
+				return err
+			}
+			table, err := bench.Run(cmd.Context(), options)
+			if err != nil {
+				return err
+			}
+			return table.Write(cmd.OutOrStdout())
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&images, "images", data.SampleImages, "name or path of the Fashion-MNIST data")
+	flags.StringVar(&text, "text", data.SampleText, "name or path of the text")
+	flags.StringSliceVar(&options.Tasks, "tasks", nil, fmt.Sprintf("tasks to run, of %v (default all)", bench.Tasks()))
+	flags.StringSliceVar(&options.Methods, "methods", nil, fmt.Sprintf("ways to run estune, of %v (default all)", bench.Methods()))
+	flags.BoolVar(&options.SkipHeldOut, "skip-held-out", false, "leave out the tasks that are set aside, while working on a rule")
+	flags.IntVar(&options.Seeds, "seeds", 3, "runs of each setting")
+	flags.StringVar(&options.Dir, "out", "runs/bench", "folder of results; the sweeps that it has are not run again")
+	flags.BoolVar(&options.Logs, "logs", false, "write the log of each of estune's runs")
+	flags.BoolVar(&options.Export, "export", false, "write the tasks for the PyTorch runner of the peers")
+	return cmd
+}
