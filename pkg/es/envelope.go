@@ -16,12 +16,12 @@ type Envelope struct {
 }
 
 // Coverage is the share of measurements that an Envelope aims to cover.
-const Coverage = 0.965
+const Coverage = 0.96
 
 const (
 	firstMargin  = 2.6
 	marginGain   = 0.15
-	biasWindow   = 6
+	biasWindow   = 12
 	scatterCount = 40
 	// firstScatter counts as one measurement.
 	firstScatter = 0.4

@@ -1,5 +1,6 @@
 // Package es fits the Expected Smoothness model E‖g‖² ≤ 2Aδ + B·G + C, where δ = f − f* and G = ‖∇f‖².
-// Online follows a run in bounded state, and Series fits a whole table or log.
+// Online follows a run's noise samples in bounded state, and History fits all of them. FitMoments fits a table of
+// measured second moments, and Rolling follows one over time.
 package es
 
 import "math"

@@ -46,13 +46,13 @@ const (
 
 // Add takes the noise sample of a step, with the noise as its Moment, and reports whether Fit has changed.
 func (o *Online) Add(step int64, sample Row, options Options) bool {
-	if !sample.isUsable() {
+	if !sample.IsUsable() {
 		return false
 	}
 	o.Trail.tame(&sample)
 	o.Level.add(step, &sample, o.Trail.Mean.size())
 	o.Trail.add(&sample)
-	o.Open.pool(&sample)
+	o.Open.Pool(&sample)
 
 	length := min(step/rowGrowth, options.Memory/windowRows)
 	if len(o.Rows) > 0 && step-o.OpenedAt < length {
@@ -100,8 +100,9 @@ func (s *solver) fitNoise(rows []Row, fStar *float64) Fit {
 		reference = *fStar
 	}
 	var fit Fit
-	if s.loadTrailing(rows, reference); len(s.even) > fewestRows+1 {
-		fit = s.fit(true)
+	if s.loadTrailing(rows, reference); len(s.even) > terms+1 {
+		s.solve()
+		fit = s.intervals(true)
 	} else {
 		fit = firstGuess(rows, reference)
 	}
@@ -117,7 +118,7 @@ func recentLoss(rows []Row) float64 {
 	for end, length := len(rows), 1+len(rows)/32; end >= length; end, length = end-length, 1+len(rows)/4 {
 		var mean Row
 		for i := end - length; i < end; i++ {
-			mean.pool(&rows[i])
+			mean.Pool(&rows[i])
 		}
 		lowest = min(lowest, mean.Loss)
 	}
@@ -128,7 +129,7 @@ func recentLoss(rows []Row) float64 {
 func firstGuess(rows []Row, fStar float64) Fit {
 	var mean Row
 	for i := range rows {
-		mean.pool(&rows[i])
+		mean.Pool(&rows[i])
 	}
 	return Fit{
 		Best: Constants{C: mean.Moment}, High: Constants{A: Unbounded, B: Unbounded, C: Unbounded},
@@ -150,7 +151,7 @@ type level struct {
 
 const (
 	// The means cover a sixth of the run, but at least levelSamples samples and otherwise at most levelSteps steps.
-	levelSamples = 12
+	levelSamples = 6
 	levelSteps   = 400
 )
 
@@ -174,8 +175,8 @@ func (l *level) add(step int64, r *Row, size float64) {
 	l.Step = step
 }
 
-// gradShare is Grad made positive smoothly: Grad itself when it is well above its standard error, most of that error when
-// Grad is 0, and less below.
+// gradShare is Grad made positive smoothly: Grad itself when it is well above its standard error, most of that error
+// when Grad is 0, and less below.
 func (l *level) gradShare() float64 {
 	variance := l.GradSq
 	if l.Share < 1 {

@@ -16,7 +16,8 @@ type Row struct {
 // largest bounds the numbers of a usable row, so that sums and products of them stay finite.
 const largest = 1e150
 
-func (r *Row) isUsable() bool {
+// IsUsable reports whether the row has a weight, a Moment that is not negative, and no number beyond 1e150.
+func (r *Row) IsUsable() bool {
 	return r.Weight > 0 && r.Moment >= 0 && r.size()+math.Abs(r.Loss)+r.Weight < largest
 }
 
@@ -31,8 +32,8 @@ func (r *Row) toward(other *Row, share float64) {
 	r.Moment = keep*r.Moment + share*other.Moment
 }
 
-// pool makes r the mean of itself and other.
-func (r *Row) pool(other *Row) {
+// Pool makes r the mean of itself and other.
+func (r *Row) Pool(other *Row) {
 	r.Weight += other.Weight
 	r.toward(other, other.Weight/r.Weight)
 }

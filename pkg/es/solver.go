@@ -118,13 +118,10 @@ func (s *solver) region(threshold float64) (f form) {
 	return f
 }
 
-// fewestRows is the number of rows from which the terms are told apart.
-const fewestRows = terms
-
-// fit solves and returns θ₀/2, θ₁ and θ₂ as A, B and C. If wary, B's lower limit also allows that the noise grows as
-// the loss falls, as it does in a network that sharpens. The model has no term for that, and would charge it to G.
-func (s *solver) fit(wary bool) Fit {
-	s.solve()
+// intervals follows solve, and returns θ₀/2, θ₁ and θ₂ as A, B and C. If wary, B's lower limit also allows that the
+// noise grows as the loss falls, as it does in a network that sharpens. The model has no term for that, and would
+// charge it to G.
+func (s *solver) intervals(wary bool) Fit {
 	drift := drift(s.columns[response], s.spread[response][response])
 	var low, high vector
 	loose := 0
