@@ -119,7 +119,7 @@ func (c *Chain) Note(name, message string) {
 
 // Step decides one update. An error means that the observation is malformed, and leaves the state as it was.
 func (c *Chain) Step(o *Observation) (Decision, error) {
-	if err := o.validate(); err != nil {
+	if err := o.Validate(); err != nil {
 		return Decision{}, err
 	}
 	c.begin(o)

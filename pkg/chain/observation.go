@@ -116,8 +116,8 @@ func (p Probe) isFinite() bool {
 // MaxBatchSize bounds every batch size that the chain accepts or asks for.
 const MaxBatchSize = 1 << 30
 
-// validate refuses what no loop could have measured. Non-finite measurements pass: they skip the step.
-func (o *Observation) validate() error {
+// Validate refuses what no loop could have measured. Non-finite measurements pass: they skip the step.
+func (o *Observation) Validate() error {
 	opt := o.Optimizer
 	switch {
 	case o.BatchSize < 1 || o.BatchSize > MaxBatchSize:
