@@ -1,0 +1,89 @@
+// Package command is the pipe subcommand, which estune and the Python package's small binary share.
+package command
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/estune/estune/adapters/pipe"
+	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/schedule"
+)
+
+type flags struct {
+	mode, rate, schedule, log string
+	options                   pipe.Options
+}
+
+// New returns the subcommand.
+func New() *cobra.Command {
+	var f flags
+	cmd := &cobra.Command{
+		Use:   "pipe",
+		Short: "Tune a training loop in any language: JSON lines in, one reply line out for each",
+		Long: `Reads one JSON line for each step of a training loop, and answers it with the step size to take, the size of the next
+batch and what to measure next. A line that cannot be used is answered {"error": "..."} and changes nothing.`,
+		Example: `  echo '{"loss": 0.71, "sample_grads": [[0.1, -0.2], [0.3, 0.0]]}' | estune pipe --steps 1000
+  echo '{"loss": 0.71, "batch_size": 2, "grad_norm_sq": 0.05, "sample_grad_norm_sq": 0.07}' | estune pipe --lr 0.1`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.serve(cmd) },
+	}
+	set := cmd.Flags()
+	set.Int64Var(&f.options.Steps, "steps", 0, "length of the run, in batches of the first size (default: unknown)")
+	set.StringVar(&f.rate, "lr", "auto", "auto, or the loop's own step size")
+	set.StringVar(&f.mode, "mode", "", "auto, guard or monitor (default: guard with a number for --lr, else auto)")
+	set.StringVar(&f.schedule, "schedule", "", "constant, harmonic, polynomial or cosine (default: the step rule's own)")
+	set.StringVar(&f.log, "log", "", "add the run's events to this `file`, for estune report")
+	set.BoolVar(&f.options.Terse, "terse", false, "reply to a step with only what the loop must act on")
+	return cmd
+}
+
+func (f *flags) recipe() (recipe.Options, error) {
+	o := recipe.Options{Mode: recipe.Mode(f.mode)}
+	o.Settings.StepSize.Schedule = schedule.Kind(f.schedule)
+	if f.options.Steps < 0 {
+		return o, fmt.Errorf("--steps is %d; it cannot be negative", f.options.Steps)
+	}
+	if f.rate != "auto" {
+		rate, err := strconv.ParseFloat(f.rate, 64)
+		if err != nil || !(rate > 0 && rate <= math.MaxFloat64) {
+			return o, fmt.Errorf("--lr is %q; it must be auto or a positive number", f.rate)
+		}
+		if o.Mode == recipe.Auto {
+			return o, errors.New("--mode auto chooses the step size itself; leave out --lr, or use --mode guard")
+		}
+		if f.options.StepSize = chain.Known(rate); o.Mode == "" {
+			o.Mode = recipe.Guard
+		}
+	}
+	if o.Mode == recipe.Monitor && f.schedule != "" {
+		return o, errors.New("--mode monitor changes no step size; leave out --schedule")
+	}
+	f.options.NeedsOwnStepSize = o.Mode == recipe.Guard
+	return o, nil
+}
+
+func (f *flags) serve(cmd *cobra.Command) (err error) {
+	options, err := f.recipe()
+	if err != nil {
+		return err
+	}
+	if f.log != "" {
+		log, openErr := openLog(f.log, cmd.ErrOrStderr())
+		if openErr != nil {
+			return openErr
+		}
+		defer func() { err = errors.Join(err, log.Close()) }()
+		options.Logger, f.options.AfterReply = &log.logger, log.flush
+	}
+	c, err := recipe.New(options)
+	if err != nil {
+		return err
+	}
+	return errors.Join(pipe.NewServer(c, f.options).Serve(cmd.InOrStdin(), cmd.OutOrStdout()), c.Close())
+}

@@ -1,0 +1,69 @@
+package pipe
+
+import (
+	"strconv"
+
+	"github.com/rs/zerolog"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/runlog"
+)
+
+func (s *Server) replyError(err error) { s.replies.Log().Str("error", err.Error()).Send() }
+
+func (s *Server) replyStep(in *chain.Input) {
+	e := s.replies.Log()
+	if s.options.Terse {
+		terseFields(e, in)
+	} else {
+		runlog.StepFields(e.Str("event", runlog.StepEvent(in)), in)
+	}
+	if len(in.Events) > 0 {
+		e.Interface("events", in.Events)
+	}
+	e.Send()
+}
+
+// terseFields adds only what a loop must act on.
+func terseFields(e *zerolog.Event, in *chain.Input) {
+	d := &in.Decision
+	var digits [32]byte
+	e.RawJSON("step_size", strconv.AppendFloat(digits[:0], d.StepSize, 'g', -1, 64))
+	if !d.Skip && d.AsksForBatch(&in.Observation) {
+		e.Int("next_batch_size", d.BatchSize)
+	}
+	if d.Measure != 0 {
+		e.Strs("measure", d.Measure.Names())
+	}
+	if d.Skip {
+		e.Bool("skip", true)
+	}
+	if d.Stop {
+		e.Bool("stop", true).Str("stop_reason", d.StopReason)
+	}
+}
+
+// replyStatus tells where the run stands, between two steps.
+func (s *Server) replyStatus() {
+	signals := map[string]any{}
+	for reading := range s.chain.Last().Signals.All() {
+		signals[reading.Signal.Name()] = reading.Label
+		if x, ok := reading.Number.Get(); ok {
+			signals[reading.Signal.Name()] = x
+		}
+	}
+	e := s.replies.Log().Int("protocol", Protocol).Int64("step", s.chain.Steps()).Int64("samples", s.chain.Samples())
+	if size := s.chain.BatchSize(); size > 0 {
+		e.Int("next_batch_size", size)
+	}
+	e.Strs("measure", s.chain.Measure().Names()).Interface("signals", signals).Send()
+}
+
+// isLogEvent reports whether a note of this name would pass for one of the log's own records.
+func isLogEvent(name string) bool {
+	switch name {
+	case runlog.EventStart, runlog.EventStep, runlog.EventSkippedStep, runlog.EventEval, runlog.EventMeasurement, runlog.EventEnd:
+		return true
+	}
+	return false
+}
