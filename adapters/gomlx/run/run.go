@@ -1,0 +1,124 @@
+// Package run trains a built-in model into a folder, from which the run can be resumed.
+package run
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/rs/zerolog"
+
+	"github.com/estune/estune/adapters/gomlx/backend"
+)
+
+const (
+	// DefaultParent holds the numbered folders of runs that were given none.
+	DefaultParent = "runs"
+	// DefaultCheckpointEvery is the most work that a crash loses.
+	DefaultCheckpointEvery = time.Minute
+)
+
+// ErrInterrupted is wrapped by the error of a run whose context ended. The run was saved first.
+var ErrInterrupted = errors.New("interrupted")
+
+// Options describe a run, and where it goes.
+type Options struct {
+	Settings Settings
+	// Out is the run's folder. If it is empty, that is a new one in DefaultParent, or under Resume the latest there.
+	Out string
+	// Resume goes on from the folder's checkpoint. If the folder holds no run, one starts.
+	Resume          bool
+	CheckpointEvery time.Duration
+	TensorBoard     bool
+	// Progress, if set, is told how the run goes.
+	Progress io.Writer
+	// Observe, if set, is called before the first step and after each. It must change no variable.
+	Observe func(context.Context, Moment) error
+}
+
+// Moment is a run between two steps.
+type Moment struct {
+	*Task
+	// Step counts the batches of the starting size so far, Updates the updates, and Samples their samples.
+	Step             int
+	Updates, Samples int64
+	// Logger writes to the run's log, which is at LogPath.
+	Logger  *zerolog.Logger
+	LogPath string
+}
+
+// Train runs to the end of the budget, and writes the log, the summary and the report. If ctx ends first, it saves a
+// checkpoint and returns ErrInterrupted.
+func Train(ctx context.Context, o Options) (_ *Summary, err error) {
+	if err := o.Settings.validate(); err != nil {
+		return nil, err
+	}
+	if o.Progress == nil {
+		o.Progress = io.Discard
+	}
+	o.CheckpointEvery = cmp.Or(o.CheckpointEvery, DefaultCheckpointEvery)
+	device, err := backend.Open()
+	if err != nil {
+		return nil, err
+	}
+	defer device.Finalize()
+
+	s := &session{options: o, started: time.Now()}
+	defer func() { err = errors.Join(err, s.close()) }()
+	saved, err := s.findCheckpoint()
+	if err != nil {
+		return nil, err
+	}
+	settings := o.Settings
+	if saved != nil {
+		if settings, err = saved.Settings.resumedBy(settings); err != nil {
+			return nil, err
+		}
+	}
+	if s.task, err = newTask(ctx, settings, device, o.Progress); err != nil {
+		return nil, err
+	}
+	if err := s.open(saved); err != nil {
+		return nil, err
+	}
+	summary, err := s.run(ctx)
+	if err != nil && !errors.Is(err, errHopeless) {
+		err = fmt.Errorf("%w\nthe checkpoint of step %d is safe; go on with --resume --out %s", err, s.savedStep, s.folder.Path)
+	}
+	return summary, err
+}
+
+// findCheckpoint claims the folder of a run that is to be resumed, and reads its checkpoint.
+func (s *session) findCheckpoint() (*checkpoint, error) {
+	if !s.options.Resume {
+		return nil, nil
+	}
+	var err error
+	if s.folder, err = Claim(cmp.Or(s.options.Out, Latest(DefaultParent)), DefaultParent); err != nil {
+		return nil, err
+	}
+	say := func(message string) { fmt.Fprintln(s.options.Progress, message) }
+	saved, err := s.folder.loadCheckpoint(say)
+	if saved == nil && err == nil {
+		if name := s.folder.Holds(LogFile, SummaryFile, ReportFile); name != "" {
+			return nil, fmt.Errorf("%s has a %s but no checkpoint to resume from; choose another --out", s.folder.Path, name)
+		}
+		say(fmt.Sprintf("%s holds no run to resume, so one starts", s.folder.Path))
+	}
+	return saved, err
+}
+
+// claimUnused takes a folder for a new run.
+func claimUnused(path string) (*Folder, error) {
+	folder, err := Claim(path, DefaultParent)
+	if err != nil {
+		return nil, err
+	}
+	if name := folder.Holds(LogFile, checkpointFile, previousFile, SummaryFile, ReportFile); name != "" {
+		return nil, errors.Join(fmt.Errorf("%s already holds a run (%s); go on with --resume, or choose another --out", path, name), folder.Release())
+	}
+	return folder, nil
+}
