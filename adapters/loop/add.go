@@ -5,6 +5,7 @@ import (
 
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/reduce"
+	"github.com/estune/estune/pkg/sampler"
 )
 
 // The Add methods keep none of the memory that they are given, and may be mixed within a batch. Step reports their
@@ -20,6 +21,23 @@ func (t *Tuner[T]) AddWeighted(grad []T, weight T) { t.addOne(grad, weight, 1) }
 // AddSamples adds several samples' gradients. Their weights may be nil.
 func (t *Tuner[T]) AddSamples(grads [][]T, weights []T) {
 	t.add(reduce.Parts[T]{Grads: grads, Weights: weights, Samples: 1})
+}
+
+// AddDrawn adds the gradient of the own loss of a sampler's j-th member, with its weight. Set Report.Draw as well.
+func (t *Tuner[T]) AddDrawn(grad []T, draw *sampler.Batch, j int) {
+	t.row[0] = grad
+	t.add(t.drawn(t.row[:], draw, j))
+	t.row[0] = nil
+}
+
+// drawn weighs the gradients of a draw's members from the first one on.
+func (t *Tuner[T]) drawn(grads [][]T, draw *sampler.Batch, first int) reduce.Parts[T] {
+	t.drawWeights, t.drawDiscounts = t.drawWeights[:0], t.drawDiscounts[:0]
+	for j := first; j < first+len(grads); j++ {
+		t.drawWeights = append(t.drawWeights, T(draw.Weights[j]*float64(draw.Size)))
+		t.drawDiscounts = append(t.drawDiscounts, draw.Discount(j))
+	}
+	return reduce.Parts[T]{Grads: grads, Weights: t.drawWeights, Discounts: t.drawDiscounts, Samples: 1}
 }
 
 // AddMean adds the mean gradient of a micro-batch or a worker. Their sizes may differ.
@@ -71,6 +89,7 @@ func (t *Tuner[T]) add(parts reduce.Parts[T]) {
 
 func (t *Tuner[T]) startBatch() {
 	t.batch.Reset()
+	t.batch.Size = 0
 	t.batch.KeepSquares = t.options.Metric != nil && t.chain.Measure().Has(chain.MeasureMetric)
 	t.addErr, t.kept.Norms, t.kept.SampleGrads = nil, normTotals{}, t.kept.SampleGrads[:0]
 }

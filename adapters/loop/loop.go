@@ -11,6 +11,7 @@ import (
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/reduce"
+	"github.com/estune/estune/pkg/sampler"
 )
 
 // Options describes the loop to its Tuner. The zero value suits plain SGD for a run of unknown length.
@@ -49,6 +50,9 @@ type Report[T reduce.Float] struct {
 	// adding them first. SampleWeights, if set, multiply them.
 	Samples       [][]T
 	SampleWeights []T
+	// Draw is the batch, if a sampler drew it. It gives the batch's size, the weights of Samples and the right estimate
+	// of the noise. It may be empty.
+	Draw *sampler.Batch
 
 	// Grad is the mean gradient of BatchSize samples, for a loop that adds no gradients, or only their norms.
 	Grad      []T
@@ -68,6 +72,9 @@ type Tuner[T reduce.Float] struct {
 	// row and weight let a single gradient be passed as a list without allocating.
 	row    [1][]T
 	weight [1]T
+	// drawWeights and drawDiscounts hold what a sampler's batch means for its members.
+	drawWeights   []T
+	drawDiscounts []float64
 
 	mean, metric, probeGrad []T
 }
@@ -84,6 +91,8 @@ type kept[T reduce.Float] struct {
 	// BatchSize is asked of the coming batch, and FittedBatch is the latest size that the loop has managed.
 	BatchSize, FittedBatch, RefusedBatch int
 	Stopped                              bool
+	// NoiseSettled says that the noise has been measured, or that the log has said why it cannot be.
+	NoiseSettled bool
 	// Said holds the limitations that have been logged.
 	Said map[string]bool
 
@@ -169,7 +178,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 
 func (t *Tuner[T]) check(r *Report[T]) error {
 	mode := t.options.Chain.Mode
-	switch hasParts := t.batch.Samples() > 0 || len(r.Samples) > 0; {
+	switch hasParts := t.batch.Samples() > 0 || len(r.Samples) > 0 || (r.Draw != nil && r.Grad == nil); {
 	case t.addErr != nil:
 		return t.addErr
 	case len(r.Weights) == 0:
@@ -182,6 +191,10 @@ func (t *Tuner[T]) check(r *Report[T]) error {
 		return errors.New("the batch has no gradient: add some, or set Report.Samples or Report.Grad")
 	case !hasParts && len(r.Grad) != len(r.Weights):
 		return fmt.Errorf("the gradient has %d values for %d weights", len(r.Grad), len(r.Weights))
+	case r.Draw != nil && r.SampleWeights != nil:
+		return errors.New("give either Report.Draw, which has weights of its own, or Report.SampleWeights")
+	case r.Draw != nil && hasParts && t.batch.Samples()+len(r.Samples) != len(r.Draw.Indices):
+		return fmt.Errorf("%d gradients were given for the %d members of the draw", t.batch.Samples()+len(r.Samples), len(r.Draw.Indices))
 	case !(r.LossScale >= 0):
 		return fmt.Errorf("the loss scale is %g; it must be positive", r.LossScale)
 	case (mode == recipe.Guard || mode == recipe.Monitor) && !r.OwnStepSize.IsKnown():

@@ -7,6 +7,7 @@ import (
 
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/reduce"
+	"github.com/estune/estune/pkg/sampler"
 )
 
 // measure fills in what the chain has asked for and what is free, and returns the mean gradient.
@@ -25,9 +26,12 @@ func (t *Tuner[T]) measure(r *Report[T], o *chain.Observation) ([]T, error) {
 			}
 		}
 	}
-	if asked.Has(chain.MeasureNoise) && (!o.PartNormSq.IsKnown() || o.BatchSize > 1 && o.Parts < 2) && t.chain.Steps() == 0 {
-		t.explainMissingNoise(r)
+	samples := o.BatchSize
+	if r.Draw != nil {
+		samples = len(r.Draw.Indices)
+		describeDraw(r, o)
 	}
+	t.noteNoise(r, o, asked)
 	if asked.Has(chain.MeasureWeights) {
 		o.WeightNormSq = chain.Known(reduce.DistanceSq(r.Weights, nil, metric))
 	}
@@ -38,7 +42,7 @@ func (t *Tuner[T]) measure(r *Report[T], o *chain.Observation) ([]T, error) {
 		}
 	}
 	if asked.Has(chain.MeasureSampleGrads) {
-		o.SampleGrads = t.sampleGrads(r, o.BatchSize)
+		o.SampleGrads = t.sampleGrads(r, samples)
 	}
 	if asked.Has(chain.MeasureProbe) && t.kept.CanProbe {
 		o.Probe, err = t.probe(r, grad, metric)
@@ -51,7 +55,11 @@ func (t *Tuner[T]) reduceBatch(r *Report[T], o *chain.Observation) ([]T, error) 
 	grad := r.Grad
 	if grad == nil {
 		t.mean = sized(t.mean, len(r.Weights))
-		moments, err := t.batch.Finish(t.mean, reduce.Parts[T]{Grads: r.Samples, Weights: r.SampleWeights})
+		last := reduce.Parts[T]{Grads: r.Samples, Weights: r.SampleWeights}
+		if r.Draw != nil {
+			last, t.batch.Size = t.drawn(r.Samples, r.Draw, t.batch.Samples()), r.Draw.Size
+		}
+		moments, err := t.batch.Finish(t.mean, last)
 		if err != nil {
 			return nil, err
 		}
@@ -63,6 +71,9 @@ func (t *Tuner[T]) reduceBatch(r *Report[T], o *chain.Observation) ([]T, error) 
 		if n := t.kept.Norms; n.Parts > 0 {
 			o.BatchSize, o.Parts, o.PartNormSq = n.Samples, n.Parts, chain.Known(n.Sum/float64(n.Samples))
 		}
+	}
+	if r.Draw != nil {
+		o.BatchSize = r.Draw.Size
 	}
 	if r.BatchSize != 0 && r.BatchSize != o.BatchSize {
 		return nil, fmt.Errorf("the report's BatchSize is %d, but %d samples were added", r.BatchSize, o.BatchSize)
@@ -87,9 +98,27 @@ func (t *Tuner[T]) measureMetric(grad []T, r *Report[T], o *chain.Observation) (
 	return t.metric, nil
 }
 
-func (t *Tuner[T]) explainMissingNoise(r *Report[T]) {
+// describeDraw makes the noise estimate right for the batch's sampler.
+func describeDraw[T reduce.Float](r *Report[T], o *chain.Observation) {
+	if r.Draw.Kind() == sampler.Independent {
+		// AddNormSq knows no member's probability, so then the noise is left to the probes.
+		if discounted, ok := o.PartNormSq.Get(); ok && r.Grad == nil {
+			o.GradVariance = chain.Known(discounted / float64(o.BatchSize))
+		}
+		o.Parts, o.PartNormSq = min(o.Parts, o.BatchSize), chain.Value{}
+	}
+	r.Draw.Describe(o)
+}
+
+// noteNoise says why the noise cannot be measured, unless it has been: a last batch of one is no cause for alarm.
+func (t *Tuner[T]) noteNoise(r *Report[T], o *chain.Observation, asked chain.Measure) {
+	t.kept.NoiseSettled = t.kept.NoiseSettled || o.GradVariance.IsKnown() || (o.PartNormSq.IsKnown() && o.Parts > 1)
+	if t.kept.NoiseSettled || !asked.Has(chain.MeasureNoise) {
+		return
+	}
+	t.kept.NoiseSettled = true
 	cause := "the loop reports only the batch's gradient"
-	if t.kept.Norms.Parts > 1 {
+	if t.kept.Norms.Parts > 1 && t.options.Metric != nil {
 		cause = "Euclidean norms do not give the noise in the optimizer's metric"
 	}
 	if r.GradientAt == nil {

@@ -23,6 +23,8 @@ type Parts[T Float] struct {
 	Weights []T
 	// Samples counts the samples of which each gradient is the sum. 0 means 1.
 	Samples int
+	// Discounts multiply the parts' squares in PartNormSq, and leave the mean alone. Nil means 1 for each.
+	Discounts []float64
 }
 
 // Moments describe a batch. Its gradient g is the sum of its weighted parts over the number of its samples.
@@ -55,6 +57,9 @@ type Batch[T Float] struct {
 	// KeepSquares, set before a batch's first part, lets MetricPartNormSq measure it in a metric that is known only
 	// after its mean is, as Adam's is.
 	KeepSquares bool
+	// Size, if set when the batch is finished, is its number of samples whatever was added, and nothing need have
+	// been. It is for independent sampling, where that number is only the expected one.
+	Size int
 
 	held Totals
 	// squaredSamples counts the samples of the finished batch whose Squares are still held.
@@ -83,7 +88,7 @@ func (b *Batch[T]) Finish(mean []T, last Parts[T]) (Moments, error) {
 	if err := b.check(last, len(mean)); err != nil {
 		return Moments{}, err
 	}
-	if b.held.Parts+len(last.Grads) == 0 {
+	if b.held.Parts+len(last.Grads) == 0 && b.Size < 1 {
 		return Moments{}, errors.New("the batch has no gradient")
 	}
 	gradNormSq := b.run(last, len(mean), mean)
@@ -138,6 +143,8 @@ func (b *Batch[T]) check(parts Parts[T], width int) error {
 		return errWidth(width, len(b.held.Sum))
 	case parts.Weights != nil && len(parts.Weights) != len(parts.Grads):
 		return fmt.Errorf("there are %d weights for %d gradients", len(parts.Weights), len(parts.Grads))
+	case parts.Discounts != nil && len(parts.Discounts) != len(parts.Grads):
+		return fmt.Errorf("there are %d discounts for %d gradients", len(parts.Discounts), len(parts.Grads))
 	case parts.Samples < 0 || float64(parts.Samples)*float64(len(parts.Grads)) > math.MaxInt32:
 		return fmt.Errorf("a part cannot have %d samples", parts.Samples)
 	}
@@ -167,6 +174,9 @@ func (b *Batch[T]) run(parts Parts[T], width int, mean []T) float64 {
 	}
 	h.Parts += len(parts.Grads)
 	h.Samples += len(parts.Grads) * p.Samples
+	if mean != nil && b.Size > 0 {
+		h.Samples = b.Size
+	}
 	partNormSq, meanNormSq := p.run()
 	h.NormSq += partNormSq / float64(p.Samples)
 	p.Parts, p.mean = Parts[T]{}, nil

@@ -154,9 +154,12 @@ func (p *pass[T]) addRows(sum, squares []float64, column, first, end int) (normS
 			}
 		}
 		for i, w := range weights[:n] {
-			normSq += float64(w * w * norms[i])
+			if w *= w; p.Discounts != nil {
+				w *= p.Discounts[first+i]
+			}
+			normSq += float64(w * norms[i])
 			if len(squares) > 0 {
-				addSquares(squares, rows[i], w*w/float64(p.Samples))
+				addSquares(squares, rows[i], w/float64(p.Samples))
 			}
 		}
 	}

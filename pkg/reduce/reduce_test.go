@@ -60,10 +60,10 @@ func testDefinition[T Float](t *testing.T) {
 		}
 		for _, early := range []int{0, 1, len(rows) / 2, len(rows)} {
 			mean := make([]T, shape[1])
-			if err := batch.Add(Parts[T]{rows[:early], weights[:early], samples}); err != nil {
+			if err := batch.Add(Parts[T]{Grads: rows[:early], Weights: weights[:early], Samples: samples}); err != nil {
 				t.Fatal(err)
 			}
-			m, err := batch.Finish(mean, Parts[T]{rows[early:], weights[early:], samples})
+			m, err := batch.Finish(mean, Parts[T]{Grads: rows[early:], Weights: weights[early:], Samples: samples})
 			if err != nil || m.Parts != len(rows) || m.Samples != int(size) {
 				t.Fatal(shape, m, err)
 			}

@@ -49,11 +49,7 @@ func (b *Batch) Variance(gradNormSq float64, sampleNormSq []float64) chain.Value
 	n, size := float64(b.population), float64(b.Size)
 	var squares float64
 	for j, weight := range b.Weights {
-		term := weight * weight * sampleNormSq[j]
-		if b.kind == Independent {
-			term *= max(0, 1-1/(n*weight)) // 1 − pᵢ
-		}
-		squares += term
+		squares += weight * weight * sampleNormSq[j] * b.Discount(j)
 	}
 	if b.kind == Independent {
 		return chain.Known(squares)
@@ -66,6 +62,17 @@ func (b *Batch) Variance(gradNormSq float64, sampleNormSq []float64) chain.Value
 		variance *= max(0, 1-size/n)
 	}
 	return chain.Known(variance)
+}
+
+// Kind is the sampler that drew the batch.
+func (b *Batch) Kind() Kind { return b.kind }
+
+// Discount is the factor on the j-th member's square in Variance: 1 − pᵢ under Independent, and otherwise 1.
+func (b *Batch) Discount(j int) float64 {
+	if b.kind != Independent {
+		return 1
+	}
+	return max(0, 1-1/(float64(b.population)*b.Weights[j]))
 }
 
 // Describe sets the BatchSize and Population of an observation whose other fields are filled in, so that the chain's
