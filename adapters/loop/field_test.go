@@ -204,7 +204,10 @@ func TestAScheduleThatStartsAtZero(t *testing.T) {
 	if _, err := tr.tuner.Save(); err != nil || !slices.Equal(tr.X, start) {
 		t.Fatal(tr.X, err)
 	}
-	tr.run(t).wantConverged(t)
+	near(t, "the last step", tr.run(t).last().Decision.StepSize, 0.03, 1e-12)
+	if gap := tr.last().Signals.Number(signals.LossMean).Or(math.NaN()) / tr.steps[0].Observation.Loss; !(gap < 0.2) {
+		t.Errorf("the loss fell to %v of the first", gap)
+	}
 }
 
 func TestTheLossScaleHalvesAfterAnOverflow(t *testing.T) {

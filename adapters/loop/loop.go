@@ -91,8 +91,6 @@ type kept[T reduce.Float] struct {
 	// BatchSize is asked of the coming batch, and FittedBatch is the latest size that the loop has managed.
 	BatchSize, FittedBatch, RefusedBatch int
 	Stopped                              bool
-	// NoiseSettled says that the noise has been measured, or that the log has said why it cannot be.
-	NoiseSettled bool
 	// Said holds the limitations that have been logged.
 	Said map[string]bool
 

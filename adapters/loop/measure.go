@@ -31,7 +31,7 @@ func (t *Tuner[T]) measure(r *Report[T], o *chain.Observation) ([]T, error) {
 		samples = len(r.Draw.Indices)
 		describeDraw(r, o)
 	}
-	t.noteNoise(r, o, asked)
+	t.noteNoise(r, o)
 	if asked.Has(chain.MeasureWeights) {
 		o.WeightNormSq = chain.Known(reduce.DistanceSq(r.Weights, nil, metric))
 	}
@@ -110,21 +110,15 @@ func describeDraw[T reduce.Float](r *Report[T], o *chain.Observation) {
 	r.Draw.Describe(o)
 }
 
-// noteNoise says why the noise cannot be measured, unless it has been: a last batch of one is no cause for alarm.
-func (t *Tuner[T]) noteNoise(r *Report[T], o *chain.Observation, asked chain.Measure) {
-	t.kept.NoiseSettled = t.kept.NoiseSettled || o.GradVariance.IsKnown() || (o.PartNormSq.IsKnown() && o.Parts > 1)
-	if t.kept.NoiseSettled || !asked.Has(chain.MeasureNoise) {
-		return
-	}
-	t.kept.NoiseSettled = true
-	cause := "the loop reports only the batch's gradient"
-	if t.kept.Norms.Parts > 1 && t.options.Metric != nil {
-		cause = "Euclidean norms do not give the noise in the optimizer's metric"
-	}
-	if r.GradientAt == nil {
-		t.sayOnce(cause + ", and there is no GradientAt, so the noise is unknown and the batch cannot grow")
-	} else {
-		t.sayOnce(cause + ", so the noise is measured on probes alone, and less exactly")
+// noteNoise says at the first step if the noise can come only from probes. Without those either, the fit says so.
+func (t *Tuner[T]) noteNoise(r *Report[T], o *chain.Observation) {
+	const consequence = ", so the noise is measured on probes alone, and less exactly"
+	switch {
+	case t.kept.Width > 0 || r.GradientAt == nil:
+	case o.Parts < 2 && o.BatchSize > 1 && (r.Draw == nil || r.Grad != nil):
+		t.sayOnce("the loop reports only the batch's gradient" + consequence)
+	case r.Grad != nil && t.options.Metric != nil:
+		t.sayOnce("Euclidean norms do not give the noise in the optimizer's metric" + consequence)
 	}
 }
 

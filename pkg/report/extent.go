@@ -8,8 +8,10 @@ import (
 const (
 	// logRatio is the ratio of the largest value to the smallest from which an axis is logarithmic.
 	logRatio = 8
-	// secondaryReach is the factor by which a secondary trace may widen a logarithmic axis at each end.
+	// secondaryReach is the factor by which a secondary trace may widen a logarithmic axis at each end, and
+	// linearReach the same for a linear one.
 	secondaryReach = 30
+	linearReach    = 3
 )
 
 // extent is the range of some values.
@@ -27,6 +29,9 @@ func (ch *chart) extentOf(secondary bool) extent {
 				continue
 			}
 			for _, b := range s.buckets {
+				if secondary && b.max >= hugeValue {
+					continue
+				}
 				e.low, e.high = min(e.low, b.min), max(e.high, b.max)
 				for _, x := range [...]float64{b.min, b.max} {
 					if x > 0 {
@@ -57,7 +62,7 @@ func (ch *chart) valueAxis() axis {
 	}
 	wide := main.low > 0 && main.high > logRatio*main.low
 	if ch.percent || len(main.positive) == 0 || !(wide || ch.alwaysLog) {
-		reach := secondaryReach * max(math.Abs(main.low), math.Abs(main.high))
+		reach := linearReach * max(math.Abs(main.low), math.Abs(main.high))
 		if reach == 0 {
 			reach = hugeValue
 		}

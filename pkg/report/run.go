@@ -221,9 +221,9 @@ func (h *fitHistory) add(at position, measured chain.Value, f *runlog.Fit) {
 
 func (e *estimate) add(at position, value, low, high chain.Value) {
 	e.value.addValue(at, value)
-	if low.IsKnown() && high.IsKnown() {
+	if low.IsKnown() {
 		e.low.addValue(at, low)
-		e.high.addValue(at, high)
+		e.high.add(at, high.Or(hugeValue)) // The log leaves out an upper end that does not exist.
 	}
 }
 
