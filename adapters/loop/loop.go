@@ -38,8 +38,8 @@ type Report[T reduce.Float] struct {
 	Loss float64
 	// Weights are those at which the gradients were taken. The Tuner never changes them.
 	Weights []T
-	// GradientAt writes to grad this batch's mean gradient at other weights. It is called on a few steps, to probe the
-	// curvature, and must leave the model, its running statistics and its random state as they are.
+	// GradientAt writes to grad, which starts as zeros, this batch's mean gradient at other weights. It is called on a
+	// few steps, to probe the curvature. It must change neither its weights, the model's statistics nor the random state.
 	GradientAt func(grad, weights []T) error
 	// OwnStepSize is the loop's own learning rate for this step. The guard and monitor modes need it.
 	OwnStepSize chain.Value
