@@ -2,7 +2,6 @@ package config
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"fmt"
 
@@ -11,20 +10,13 @@ import (
 
 // record is a chain as a log describes it. It has no commands: reading a log must never start a program.
 type record struct {
-	Mode     recipe.Mode     `json:"mode"`
-	Chain    []string        `json:"chain,omitzero"`
-	Without  []string        `json:"without,omitempty"`
-	Settings recipe.Settings `json:"settings,omitzero"`
-	// Others names the plugins that are not built in.
-	Others []string `json:"others,omitempty"`
+	recipe.Record
+	Without []string `json:"without,omitempty"`
 }
 
 // Record describes the chain for runlog.Start.Chain, so that a replay can build it again.
 func (f *File) Record() (json.RawMessage, error) {
-	r := record{Mode: cmp.Or(f.Mode, recipe.Auto), Chain: f.Builtins, Without: f.without, Settings: f.Settings}
-	for _, p := range f.Extra {
-		r.Others = append(r.Others, p.Spec().Name)
-	}
+	r := record{Record: f.Options.Record(), Without: f.without}
 	for _, e := range f.externals {
 		r.Others = append(r.Others, e.command.Name)
 	}
@@ -39,5 +31,5 @@ func FromRecord(data json.RawMessage) (f *File, others []string, err error) {
 	if err := decoder.Decode(&r); err != nil {
 		return nil, nil, fmt.Errorf("the log describes a chain that this release cannot build: %w", err)
 	}
-	return &File{Options: recipe.Options{Mode: r.Mode, Builtins: r.Chain, Settings: r.Settings}, without: r.Without}, r.Others, nil
+	return &File{Options: r.Options(), without: r.Without}, r.Others, nil
 }

@@ -65,7 +65,7 @@ func TestResumedRunEqualsTheUnbrokenOne(t *testing.T) {
 					return estune.NewTrainer(backend, store, network, loss.MeanSquaredError, opt(), nil, nil, estune.Options{
 						Budget: 30 * 16,
 						Recipe: recipe.Options{
-							Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name }),
+							Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name || name == "tensorboard" }),
 							Extra:    []chain.Plugin{asking(allSums), growing(4, 48)},
 						},
 					}), saver

@@ -277,7 +277,8 @@ func TestTheLargerBatchDoesNotFit(t *testing.T) {
 
 func TestPluginsInEitherOrder(t *testing.T) {
 	forward, backward := standard(), standard()
-	forward.Chain.Builtins, backward.Chain.Builtins = recipe.Names(), recipe.Names()
+	forward.Chain.Builtins = recipe.Record{Chain: recipe.Names()}.Options().Builtins
+	backward.Chain.Builtins = slices.Clone(forward.Chain.Builtins)
 	slices.Reverse(backward.Chain.Builtins)
 	nearAll(t, "a weight", newTrainer(t, backward).run(t).X, newTrainer(t, forward).run(t).X, 0)
 }

@@ -1,6 +1,8 @@
 package recipe
 
 import (
+	"encoding/json"
+
 	"github.com/rs/zerolog"
 
 	"github.com/estune/estune/pkg/chain"
@@ -13,6 +15,7 @@ import (
 	"github.com/estune/estune/plugins/spike"
 	"github.com/estune/estune/plugins/stepcap"
 	"github.com/estune/estune/plugins/stepsize"
+	"github.com/estune/estune/plugins/tensorboard"
 )
 
 // Settings holds the settings of each built-in plugin that has any, under its name. Zero values are defaults.
@@ -22,6 +25,7 @@ type Settings struct {
 	ESFit       esfit.Settings       `json:"esfit,omitzero"`
 	StepSize    stepsize.Settings    `json:"stepsize,omitzero"`
 	BatchGrowth batchgrowth.Settings `json:"batchgrowth,omitzero"`
+	TensorBoard tensorboard.Settings `json:"tensorboard,omitzero"`
 }
 
 type builtin struct {
@@ -43,13 +47,18 @@ var catalogue = []builtin{
 	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
 	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},
 	{logging.Name, func(o *Options) bool { return o.Logger != nil }, newLogging},
+	{
+		tensorboard.Name, func(o *Options) bool { return o.Settings.TensorBoard != tensorboard.Settings{} },
+		func(o *Options) (chain.Plugin, error) { return tensorboard.New(o.Settings.TensorBoard) },
+	},
 }
 
 func newLogging(o *Options) (chain.Plugin, error) {
 	if o.Logger == nil {
-		return logging.New(zerolog.Nop()), nil
+		return logging.New(zerolog.Nop(), nil), nil
 	}
-	return logging.New(*o.Logger), nil
+	record, err := json.Marshal(o.Record())
+	return logging.New(*o.Logger, record), err
 }
 
 // Names lists the built-in plugins.

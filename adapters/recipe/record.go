@@ -1,6 +1,11 @@
 package recipe
 
-import "cmp"
+import (
+	"cmp"
+	"slices"
+
+	"github.com/estune/estune/plugins/tensorboard"
+)
 
 // Record is a chain as a log describes it, so that a replay can build it again.
 type Record struct {
@@ -11,11 +16,18 @@ type Record struct {
 	Others []string `json:"others,omitempty"`
 }
 
-// Record describes the chain. It has no commands: reading a log must never start a program.
+// Record describes the chain.
 func (o *Options) Record() Record {
 	r := Record{Mode: cmp.Or(o.Mode, Auto), Chain: o.Builtins, Settings: o.Settings}
 	for _, p := range o.Extra {
 		r.Others = append(r.Others, p.Spec().Name)
 	}
 	return r
+}
+
+// Options describes the recorded chain's built-in plugins, but for those that write files: a log is not to choose where.
+func (r Record) Options() Options {
+	r.Settings.TensorBoard = tensorboard.Settings{}
+	names := slices.DeleteFunc(slices.Clone(r.Chain), func(name string) bool { return name == tensorboard.Name })
+	return Options{Mode: r.Mode, Builtins: names, Settings: r.Settings}
 }

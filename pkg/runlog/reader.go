@@ -59,6 +59,9 @@ type Reader struct {
 	lines  *Lines
 	steps  stepParser
 	cutOff bool
+	// started says that a start event has come since the last step; held is a step that waits behind one.
+	started bool
+	held    Record
 }
 
 // NewReader reads a log from r.
@@ -79,8 +82,27 @@ func (r *Reader) All() iter.Seq2[Record, error] {
 	}
 }
 
-// Next returns the next event, or io.EOF after the last.
+// Next returns the next event, or io.EOF after the last. A log that only the logging plugin wrote has no start event,
+// so one is made from the chain that its first step describes.
 func (r *Reader) Next() (Record, error) {
+	if held := r.held; held.Step != nil {
+		r.held = Record{}
+		return held, nil
+	}
+	record, err := r.read()
+	switch {
+	case record.Start != nil:
+		r.started = true
+	case record.Step != nil && r.steps.chain != nil && !r.started:
+		r.held = record
+		return Record{Event: EventStart, Line: record.Line, Start: &Start{Chain: bytes.Clone(r.steps.chain)}}, nil
+	case record.Step != nil:
+		r.started = false
+	}
+	return record, err
+}
+
+func (r *Reader) read() (Record, error) {
 	for {
 		line, err := r.lines.Next()
 		if err != nil {

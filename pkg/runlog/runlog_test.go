@@ -256,3 +256,18 @@ func FuzzReader(f *testing.F) {
 		}
 	})
 }
+
+func TestAFirstStepStandsInForAMissingStart(t *testing.T) {
+	const step = `{"event":"step","chain":{"mode":"guard"},"step":1,"loss":1,"step_size":0.1,"batch_size":2}` + "\n"
+	var got []string
+	for record, err := range runlog.NewReader(strings.NewReader(`{"event":"start","format":1,"chain":{}}` + "\n" + step + step)).All() {
+		if got = append(got, record.Event); err != nil {
+			t.Fatal(err)
+		} else if record.Start != nil {
+			got = append(got, string(record.Start.Chain))
+		}
+	}
+	if want := `[start {} step start {"mode":"guard"} step]`; fmt.Sprint(got) != want {
+		t.Errorf("read %v, want %s", got, want)
+	}
+}

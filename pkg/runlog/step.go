@@ -16,6 +16,8 @@ type stepParser struct {
 	columns []*column
 	// line counts the lines parsed, to tell which signals the present one lacks.
 	line int
+	// chain is the description of the chain in the present line, if it has one.
+	chain []byte
 }
 
 // column is a key that a step event does not define: a signal, or a field of the caller's logger.
@@ -36,7 +38,7 @@ func (p *stepParser) parse(event string, line []byte) (Record, error) {
 	previous, d := in.Decision, &in.Decision
 	*d, in.Observation, in.Noise = chain.Decision{Skip: event == EventSkippedStep}, chain.Observation{}, chain.NoiseSample{}
 	in.Step, in.Samples, p.step.Observed = 0, 0, false
-	p.line++
+	p.line, p.chain = p.line+1, nil
 
 	var (
 		loss, stepSize, wanted chain.Value
@@ -55,6 +57,10 @@ func (p *stepParser) parse(event string, line []byte) (Record, error) {
 				s.value()
 			} else if err := checkFormat(s.count()); err != nil {
 				return Record{}, err
+			}
+		case "chain":
+			if described := s.value(); bytes.HasPrefix(described, []byte("{")) {
+				p.chain = described
 			}
 		case "step":
 			in.Step = s.count()

@@ -154,7 +154,7 @@ const signalPrefix = "signal."
 var escapedSignals = func() map[string]string {
 	escaped := map[string]string{}
 	for _, name := range []string{
-		"level", "time", "caller", "message", "error", "event", "format", "step", "samples", "loss", "step_size",
+		"level", "time", "caller", "message", "error", "event", "format", "chain", "step", "samples", "loss", "step_size",
 		"wanted_step_size", "batch_size", "next_batch_size", "step_rule", "step_reason", "batch_reason", "measure",
 		"skip", "stop", "stop_reason", "noise_sample", "observation",
 	} {

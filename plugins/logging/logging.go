@@ -16,7 +16,7 @@ const Name = "logging"
 
 // state is what changes are measured against.
 type state struct {
-	// Begun says that a step has been written, and the log's format with it.
+	// Begun says that a step has been written, and with it the log's format and chain.
 	Begun     bool   `json:"begun"`
 	Regime    string `json:"regime"`
 	Limit     string `json:"limit"`
@@ -27,11 +27,15 @@ type state struct {
 type Plugin struct {
 	chain.JSONState[state]
 	logger  zerolog.Logger
+	record  []byte
 	message []byte
 }
 
-// New returns a sink that writes to logger.
-func New(logger zerolog.Logger) *Plugin { return &Plugin{logger: logger} }
+// New returns a sink that writes to logger. The first step carries record, if there is one: the JSON from which a
+// replay can build the chain again.
+func New(logger zerolog.Logger, record []byte) *Plugin {
+	return &Plugin{logger: logger, record: record}
+}
 
 // Spec describes the plugin.
 func (*Plugin) Spec() chain.Spec {
@@ -47,6 +51,9 @@ func (p *Plugin) Step(in *chain.Input, _ *chain.Output) error {
 		e.Str("event", runlog.StepEvent(in))
 		if !p.State.Begun {
 			e.Int("format", runlog.Format)
+			if p.record != nil {
+				e.RawJSON("chain", p.record)
+			}
 			p.State.Begun = true
 		}
 		runlog.ObservationFields(runlog.StepFields(e, in), in).Send()

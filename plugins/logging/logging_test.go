@@ -39,7 +39,7 @@ func limit(name string, bounds ...float64) scripted {
 // eventful returns a chain whose regime, batch and binding limit change in a cycle of six steps.
 func eventful(t testing.TB, logger zerolog.Logger) *chain.Chain {
 	c, err := chain.New(
-		logging.New(logger), limit("cap", 9, 0.5, 0.5, 0.5, 9, 9), limit("brake", 9, 9, 9, 0.1, 9, 9),
+		logging.New(logger, nil), limit("cap", 9, 0.5, 0.5, 0.5, 9, 9), limit("brake", 9, 9, 9, 0.1, 9, 9),
 		scripted{chain.Spec{Name: "regime", Role: chain.Monitor, Provides: []chain.Signal{signals.Regime}}, func(step int64, out *chain.Output) {
 			out.SetLabel(signals.Regime, [...]string{"", "undetermined", "geometry", "geometry", "geometry", "geometry"}[step])
 		}},
@@ -108,7 +108,7 @@ func TestEachChangeIsLoggedOnceAcrossARestart(t *testing.T) {
 
 func TestAShortLastBatchIsNoChange(t *testing.T) {
 	var log bytes.Buffer
-	c, _ := chain.New(logging.New(zerolog.New(&log)))
+	c, _ := chain.New(logging.New(zerolog.New(&log), nil))
 	for _, size := range []int{32, 7, 32} {
 		if _, err := c.Step(&chain.Observation{BatchSize: size}); err != nil {
 			t.Fatal(err)

@@ -21,7 +21,7 @@ const Name = "tensorboard"
 
 // Settings configures the plugin.
 type Settings struct {
-	Dir   string `json:"dir" doc:"The folder for this run's event file. Setting it adds the plugin to the chain. Default: tensorboard."`
+	Dir   string `json:"dir" doc:"The folder for this run's event file. Either setting adds the plugin to the chain. Default: tensorboard."`
 	Every int    `json:"every" doc:"Write the numbers of every n-th step. Events are always written. Default 1."`
 }
 
