@@ -1,0 +1,50 @@
+"""What the backward passes of one step have shown so far."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from estune.torch._vectors import Vector, norm_sq, real
+
+
+@dataclass
+class Squares:
+    """Sums of squared gradients: one for each parameter, or for each element where Adam's metric is yet to come."""
+
+    by_element: bool
+    sums: Vector = field(default_factory=dict)
+    parts: int = 0
+
+    def add(self, param: Tensor, grads: Tensor, weight: float) -> None:
+        """Add the squares of one gradient of param, or of a stack of them."""
+        if not self.by_element:
+            self.add_sum(param, norm_sq(grads), weight)
+            return
+        squares = real(grads).square()
+        self.add_sum(param, squares.sum(0) if grads.dim() > param.dim() else squares, weight)
+
+    def add_sum(self, param: Tensor, squares: Tensor, weight: float) -> None:
+        if param in self.sums:
+            self.sums[param].add_(squares, alpha=weight)
+        else:
+            self.sums[param] = squares if weight == 1 else squares.mul_(weight)
+
+
+@dataclass
+class Batch:
+    passes: Squares
+    """Each pass's gradient, squared and divided by its number of samples."""
+    samples: Squares
+    """Each sample's own gradient, squared."""
+    losses: list[Tensor | None] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    """The samples of each pass: 0 for one that went over the samples of the pass before."""
+    loss_scale: Tensor | None = None
+    raw_norm_sq: list[Tensor] = field(default_factory=list)
+    """The terms of ‖g‖² straight after the latest pass, before any clipping."""
+    sample_grads: list[list[float]] = field(default_factory=list)
+    is_retained: bool = False
+
+    @classmethod
+    def empty(cls, by_element: bool) -> "Batch":
+        return cls(Squares(by_element), Squares(by_element))

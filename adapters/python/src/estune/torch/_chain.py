@@ -1,0 +1,68 @@
+"""The chain in its child process. In a data-parallel run the first rank owns it, and the others get its decisions."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from estune._pipe import Pipe, PipeError
+from estune.torch._ranks import Ranks
+
+_MEASURES = ("probe", "noise", "sample_grads", "metric", "distance", "weights")
+_WARNINGS = ("unavailable", "plugin_failed", "state_dropped", "stop")
+logger = logging.getLogger("estune")
+
+
+class Decision(NamedTuple):
+    step_size: float
+    batch_size: int
+    """0 if no plugin asks for one."""
+    skip: bool
+    stop: bool
+    measure: Collection[str]
+
+
+class Chain:
+    def __init__(self, flags: Sequence[str], ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._pipe: Pipe | None = None
+        self.events: list[dict[str, str]] = []
+
+        def start() -> dict[str, Any]:
+            self._pipe = Pipe("--terse", *flags)
+            return self._pipe.ask({"command": "status"})
+
+        self.first_measure = self._share(start).measure
+
+    def decide(self, line: Mapping[str, Any]) -> Decision:
+        return self._share(lambda: self.ask(line))
+
+    def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
+        """The reply on the first rank, and nothing on the others."""
+        return self._pipe.ask(line) if self._pipe else {}
+
+    def _share(self, ask: Callable[[], dict[str, Any]]) -> Decision:
+        if self._ranks.count == 1:
+            return self._read(ask())
+        values: Sequence[float] = [0.0] * (5 + len(_MEASURES))
+        try:
+            if self._ranks.index == 0:
+                decision = self._read(ask())
+                values = [1.0, *decision[:4], *(name in decision.measure for name in _MEASURES)]
+        finally:  # The other ranks wait for this call, whatever has happened.
+            values = self._ranks.from_first(values)
+        is_decided, step_size, batch_size, skip, stop, *asked = values
+        if not is_decided:
+            raise PipeError("estune failed on the first rank, which has the message")
+        measure = [name for name, is_asked in zip(_MEASURES, asked, strict=True) if is_asked]
+        return Decision(step_size, int(batch_size), bool(skip), bool(stop), measure)
+
+    def _read(self, reply: dict[str, Any]) -> Decision:
+        self.events = reply.get("events", [])
+        for event in self.events:
+            logger.log(logging.WARNING if event["name"] in _WARNINGS else logging.INFO, "estune: %s", event["message"])
+        step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
+        return Decision(step_size, batch_size, "skip" in reply, "stop" in reply, reply.get("measure", ()))
+
+    def close(self) -> None:
+        if self._pipe:
+            self._pipe.close()

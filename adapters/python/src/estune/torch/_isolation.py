@@ -1,0 +1,90 @@
+"""Lets a model run once more without leaving a trace."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class RandomState:
+    """The state of PyTorch's default generators on the CPU and on some devices."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in set(devices) if d.type != "cpu"}
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def same_randomness(params: Iterable[Tensor]) -> Iterator[None]:
+    """Put the global generators of PyTorch, Python and NumPy back afterwards."""
+    numpy = sys.modules.get("numpy.random")
+    states = RandomState(p.device for p in params), random.getstate(), numpy.get_state() if numpy else None
+    try:
+        yield
+    finally:
+        states[0].restore()
+        random.setstate(states[1])
+        if numpy:
+            numpy.set_state(states[2])
+
+
+@contextlib.contextmanager
+def same_modules(model: nn.Module | None, own: Iterable[Tensor]) -> Iterator[None]:
+    """Put back the buffers of every module that runs, and the gradients of its parameters other than own."""
+    seen: set[nn.Module] = set()
+    buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+    grads: Any = dict.fromkeys(own, ...)
+
+    def remember(root: nn.Module, _: object = None) -> None:
+        if root in seen:
+            return
+        seen.add(root)
+        buffers.extend((root, name, b, b.detach().clone()) for name, b in root._buffers.items() if b is not None)
+        for p in root._parameters.values():
+            if p is not None and p not in grads:
+                grads[p], p.grad = p.grad, None
+        for child in root._modules.values():
+            if child is not None:
+                remember(child)
+
+    with contextlib.ExitStack() as stack:
+        if model is None:
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(remember)))
+        else:
+            remember(model)
+        try:
+            yield
+        finally:
+            for module, name, buffer, value in buffers:
+                buffer.data.resize_as_(value).copy_(value)
+                module._buffers[name] = buffer
+            for p, grad in grads.items():
+                if grad is not ...:
+                    p.grad = grad
+
+
+@contextlib.contextmanager
+def other_weights(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Swap values into the parameters' own memory, which DDP, cuDNN and compiled graphs hold on to."""
+
+    def swap(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for p, value in pairs:
+            held = value.clone()
+            value.copy_(p.data)
+            p.data.copy_(held)
+        torch.clear_autocast_cache()
+
+    swap(values.items())
+    try:
+        yield
+    finally:
+        swap(values.items())

@@ -1,0 +1,186 @@
+"""Reduces a step's gradients to the line that the chain gets."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from estune.torch._batch import Squares
+from estune.torch._probe import Probe
+from estune.torch._ranks import Ranks
+from estune.torch._recorder import Recorder
+from estune.torch._update import Update
+from estune.torch._vectors import Block, Sums, Vector, gradients, real, weights
+
+_IN_METRIC = frozenset(("metric", "probe", "noise", "distance", "weights"))
+_ROUNDING = 1e-4
+_CLIPPING_MEMORY = 8
+
+
+@dataclass
+class Clipping:
+    """The factor by which the loop shrinks the gradient between the backward pass and the step.
+
+    A steady factor c acts as a preconditioner 1/c on the loss's own gradient, so its usual value enters the metric.
+    """
+
+    latest: float = 1.0
+    log_usual: float = 0.0
+    count: int = 0
+
+    def observe(self, applied_sq: float, raw_sq: float) -> None:
+        if not (0 < applied_sq < math.inf and 0 < raw_sq < math.inf):
+            self.latest = math.exp(self.log_usual)
+            return
+        factor = math.sqrt(applied_sq / raw_sq)
+        self.latest = 1.0 if abs(factor - 1) < _ROUNDING else factor
+        self.count = min(self.count + 1, _CLIPPING_MEMORY)
+        self.log_usual += (math.log(self.latest) - self.log_usual) / self.count
+        if abs(self.log_usual) < _ROUNDING:
+            self.log_usual = 0.0
+
+
+class Observer:
+    def __init__(self, recorder: Recorder, update: Update, ranks: Ranks) -> None:
+        self._recorder, self._update, self._ranks = recorder, update, ranks
+        self.origin: Vector = {}
+        self._started: list[Tensor] = []
+        self.clipping = Clipping()
+
+    def observe(self, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
+        """loss, if given, stands for those of the backward passes, which carry the factor scale."""
+        batch, sums = self._recorder.batch, Sums()
+        if (params := self._recorder.layout.params) is not self._started:
+            self._started = params
+            self.origin.update(weights(p for p in params if p not in self.origin))
+        probe, squares = self._usable_probe(), self._best_squares()
+        has_metric = not self._update.is_adam or not _IN_METRIC.isdisjoint(self._recorder.measure)
+        self._reduce(sums, probe, squares, has_metric)
+        for name, values in (("loss", batch.losses if loss is None else [loss]), ("raw", batch.raw_norm_sq)):
+            for value in values:
+                sums.add(name, torch.as_tensor(value, dtype=None if torch.is_tensor(value) else torch.float64))
+        if overflow is not None and scale is not None:
+            sums.add("overflow", overflow)
+            sums.add("scale", scale)
+        found = sums.fetch()
+        found["scale"] = factor = found.get("scale") or 1.0
+        found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
+        found["samples"], found["probes"] = sum(batch.sizes), probe is not None
+        self.clipping.observe(found["grad"], found["raw"] / factor / factor)
+        if squares is not None:
+            found["parts"], found["ranks_with_parts"] = squares.parts, 1
+            found["part"] *= found["samples"] / factor / factor if squares is batch.passes else 1 / squares.parts
+        if self._ranks.count > 1:
+            self._combine_ranks(found)
+        return self._line(found, probe, has_metric)
+
+    def _usable_probe(self) -> Probe | None:
+        probe, passes = self._recorder.probe, len(self._recorder.batch.losses)
+        if probe is None or probe.passes != passes or not (passes or probe.grad_before):
+            return None
+        if not passes:
+            probe.measure_curvature(self._recorder.layout)
+        return probe
+
+    def _best_squares(self) -> Squares | None:
+        batch = self._recorder.batch
+        if batch.samples.parts and batch.samples.parts == sum(batch.sizes):
+            return batch.samples
+        return batch.passes if batch.passes.parts and batch.passes.parts == len(batch.sizes) else None
+
+    def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None, has_metric: bool) -> None:
+        layout, measure = self._recorder.layout, self._recorder.measure
+        grads = gradients(layout.params) if measure else {}
+        for block in layout.blocks:
+            ratio, norm, diagonal = self._update.ratios[block.group], block.grad_norm_sq(), None
+            if norm is not None:
+                sums.add("grad", norm)
+            if self._update.is_adam and has_metric and ratio:
+                grad = block.flat(grads)
+                diagonal = self._update.diagonal(block, grad)
+                norm = _over(grad, diagonal).dot(grad)
+            if not ratio or not has_metric:
+                continue
+            if norm is not None:
+                sums.add("metric", norm, ratio)
+            if "distance" in measure:
+                sums.add("distance", _length_sq(block.moved(self.origin), diagonal), 1 / ratio)
+            if "weights" in measure:
+                sums.add("weights", _length_sq(block.join(block.params), diagonal), 1 / ratio)
+            if squares is not None:
+                _reduce_squares(sums, block, squares, diagonal, ratio)
+            if probe is not None:
+                _reduce_probe(sums, block, probe, diagonal, ratio)
+        for term in probe.curvature if probe else ():
+            sums.add("curvature", term, self._update.sign)
+
+    def _combine_ranks(self, found: defaultdict[str, float]) -> None:
+        """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""
+        means, totals = ("loss", "part", "curvature", "grad"), ("samples", "parts", "ranks_with_parts", "probes")
+        names = (*means, *totals, "overflow")
+        for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
+            found[name] = value / self._ranks.count if name in means else value
+
+    def _line(self, found: defaultdict[str, float], probe: Probe | None, has_metric: bool) -> dict[str, Any]:
+        ranks, measure, size = self._ranks.count, self._recorder.measure, max(1, int(found["samples"]))
+        line: dict[str, Any] = {"batch_size": size}
+        if found["overflow"] or not math.isfinite(found["loss"] + found["grad"]):
+            return line | {"non_finite": True}
+        line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)
+        optimizer = self._update.describe()
+        usual, latest = math.exp(self.clipping.log_usual), self.clipping.latest
+        if usual != 1:
+            optimizer["preconditioned"] = True
+        if optimizer:
+            line["optimizer"] = optimizer
+        if has_metric and "preconditioned" in optimizer:
+            line["metric_grad_norm_sq"] = found["metric"] / usual
+        if "distance" in measure:
+            line["distance_sq"] = found["distance"] / usual
+        if "weights" in measure:
+            line["weight_norm_sq"] = found["weights"] / usual
+        as_applied = latest * latest / usual
+        if found["ranks_with_parts"] == ranks and 1 < found["parts"] <= size and math.isfinite(found["part"]):
+            line.update(parts=int(found["parts"]), part_norm_sq=found["part"] * as_applied)
+        if probe is not None and found["probes"] == ranks:
+            scale, old = found["scale"], probe.old_clipping
+            terms = {"curvature": found["curvature"] / scale, "step_norm_sq": found["step"] / usual}
+            if ranks == 1:
+                cross = found["cross"] / (old * scale)
+                difference = found["old"] / old / old - 2 * cross + found["new"] / scale / scale
+                terms.update(cross=cross * as_applied, difference_sq=max(difference, 0.0) * as_applied)
+            if math.isfinite(sum(terms.values())):
+                line["probe"] = terms
+        if len(sample_grads := self._recorder.batch.sample_grads) == size:
+            line["sample_grads"] = sample_grads
+        return line
+
+
+def _over(grad: Tensor, diagonal: Tensor | None) -> Tensor:
+    return grad if diagonal is None else grad / diagonal
+
+
+def _length_sq(move: Tensor, diagonal: Tensor | None) -> Tensor:
+    return move.dot(move if diagonal is None else move * diagonal)
+
+
+def _reduce_squares(sums: Sums, block: Block, squares: Squares, diagonal: Tensor | None, ratio: float) -> None:
+    if diagonal is None:
+        terms = [squares.sums[p] for p in block.params if p in squares.sums]
+    else:
+        each = [squares.sums[p] if p in squares.sums else real(torch.zeros_like(p)) for p in block.params]
+        terms = [(block.join(each) / diagonal).sum()]
+    for term in terms:
+        sums.add("part", term, ratio)
+
+
+def _reduce_probe(sums: Sums, block: Block, probe: Probe, diagonal: Tensor | None, ratio: float) -> None:
+    sums.add("step", _length_sq(block.moved(probe.before), diagonal), 1 / ratio)
+    old, new = block.flat(probe.old_grad), block.flat(probe.grad_before)
+    weighted = _over(old, diagonal)
+    sums.add("old", weighted.dot(old), ratio)
+    sums.add("cross", weighted.dot(new), ratio)
+    sums.add("new", _over(new, diagonal).dot(new), ratio)

@@ -1,0 +1,194 @@
+"""Follows the backward passes between two steps, and takes what cannot be measured later."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from estune.torch._backward import scale_of
+from estune.torch._batch import Batch
+from estune.torch._probe import Probe
+from estune.torch._sizes import Sizes
+from estune.torch._tape import Tape, TapeError, unnoted
+from estune.torch._vectors import Layout, copied, gradients, norm_sq
+
+_MAX_TAPE_FAILURES = 3
+# A replay may differ from the real pass by this share, as kernels need not be deterministic or in full precision.
+_REPLAY_TOLERANCE = 0.05
+
+
+class Recorder:
+    def __init__(
+        self, optimizer: Optimizer, sizes: Sizes, *, by_element: bool, micro_batches: bool, is_parallel: bool
+    ) -> None:
+        self._optimizer, self._sizes = optimizer, sizes
+        self._by_element, self._micro_batches, self._is_parallel = by_element, micro_batches, is_parallel
+        self.layout = Layout()
+        self.measure: Collection[str] = ()
+        self.batch = Batch.empty(by_element)
+        self.probe: Probe | None = None
+        self.is_clipped = False
+        self.is_rehearsing = False
+        self.tape_failures = 0
+        self.notes: list[dict[str, str]] = []
+        self.said: list[str] = []
+        self._tape: Tape | None = None
+        self._is_tape_checked = False
+        self._stamps: list[Any] = []
+        self._scale: Tensor | None = None
+        self._hooks: list[Any] = []
+
+    def say_once(self, name: str, message: str) -> None:
+        if message not in self.said:
+            self.said.append(message)
+            self.notes.append({"name": name, "message": message})
+
+    def begin_step(self, *, with_tape: bool) -> None:
+        self.forget_batch()
+        self.start_tape(with_tape)
+
+    def start_tape(self, is_needed: bool) -> None:
+        self.stop_tape()
+        if is_needed and self.probe and self.tape_failures < _MAX_TAPE_FAILURES:
+            self.layout.follow(self._optimizer.param_groups)
+            self._tape = Tape(self.layout.params)
+
+    def stop_tape(self) -> None:
+        if self._tape:
+            self._tape.stop()
+            self._tape = None
+
+    def forget_batch(self) -> None:
+        """Drop the passes so far, as their gradients are gone."""
+        self.batch = Batch.empty(self._by_element)
+        if self.probe:
+            self.probe.forget_batch()
+
+    def rehearse(self, closure: Callable[[], object], model: nn.Module | None) -> None:
+        """Take the probe through the closure, unless the batch began outside it."""
+        if self.probe is None or self.has_passes():
+            return
+        self.stop_tape()
+        self.layout.follow(self._optimizer.param_groups)
+        self.is_rehearsing = True
+        try:
+            self.probe.forget_batch()
+            self.probe.rehearse(closure, self.layout.params, model)
+        finally:
+            self.is_rehearsing = False
+
+    def _stamp(self) -> list[Any]:
+        """Changes whenever a gradient does."""
+        return [
+            None if (grad := p.grad) is None else (id(grad), grad._version)
+            for group in self._optimizer.param_groups
+            for p in group["params"]
+        ]
+
+    def has_passes(self) -> bool:
+        """Whether the gradients hold passes of this step. Module.zero_grad clears them without telling."""
+        if self.batch.losses and self._stamps != self._stamp():
+            params = (p for group in self._optimizer.param_groups for p in group["params"])
+            if not any(norm_sq(grad) != 0 for grad in gradients(params).values()):
+                self.forget_batch()
+        return bool(self.batch.losses)
+
+    def before_backward(self, loss: Tensor | None) -> None:
+        self._scale = None if loss is None else scale_of(loss)
+        is_first = self.is_rehearsing or not self.has_passes()
+        self._stamps = self._stamp()
+        # On one rank, the first pass needs no hook: should a second follow, the gradients still hold the first.
+        if (self._is_parallel or not is_first) and self._wants_parts():
+            self._hook_pass()
+
+    def _wants_parts(self) -> bool:
+        batch = self.batch
+        is_asked = "noise" in self.measure or "probe" in self.measure
+        is_split = not batch.losses or (self._micro_batches and not batch.is_retained and all(batch.sizes))
+        return is_asked and is_split and not self.is_rehearsing
+
+    @torch.no_grad()
+    def _hook_pass(self) -> None:
+        self.layout.follow(self._optimizer.param_groups)
+        passes, sizes = self.batch.passes, self.batch.sizes
+        if len(sizes) == 1 and not passes.parts:
+            passes.parts = 1
+            for p, grad in gradients(self.layout.params).items():
+                passes.add(p, grad, 1 / sizes[0])
+
+        def add(p: Tensor, weight: float, grad: Tensor) -> None:
+            passes.add(p, grad.detach(), weight)
+
+        # A leaf's hook sees this rank's gradient of this pass alone, summed over all uses of the parameter.
+        weight = 1 / self._sizes.upcoming()
+        trainable = (p for p in self.layout.params if p.requires_grad)
+        self._hooks = [p.register_hook(functools.partial(add, p, weight)) for p in trainable]
+
+    def end_backward(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def after_backward(self, loss: Tensor | None, retained: bool) -> None:
+        stamps = self._stamp()
+        if stamps == self._stamps:  # The pass was another model's.
+            return
+        self._stamps, batch = stamps, self.batch
+        if self.is_rehearsing and self.probe:
+            self.probe.grad_before = copied(gradients(self.layout.params))
+            self.probe.passes += 1
+            return
+        batch.passes.parts += bool(self._hooks)
+        self.end_backward()
+        is_new = not batch.losses or (self._micro_batches and not batch.is_retained)
+        batch.sizes.append(self._sizes.take() if is_new else 0)
+        batch.losses.append(None if loss is None else loss.detach())
+        batch.loss_scale, batch.is_retained = self._scale, retained
+        if self.measure or self.is_clipped:
+            with torch.no_grad():
+                self._measure_pass(loss, retained)
+
+    def _measure_pass(self, loss: Tensor | None, retained: bool) -> None:
+        self.layout.follow(self._optimizer.param_groups)
+        norms = (block.grad_norm_sq() for block in self.layout.blocks)
+        self.batch.raw_norm_sq = [norm for norm in norms if norm is not None]
+        if self.probe is None:
+            return
+        if self._tape:
+            self._replay(self._tape, self.probe, loss, retained)
+        if self.probe.passes == len(self.batch.losses):
+            self.probe.measure_curvature(self.layout)
+
+    def _replay(self, tape: Tape, probe: Probe, loss: Tensor | None, retained: bool) -> None:
+        try:
+            if loss is None:
+                raise TapeError("its backward pass does not start from the loss")
+            with unnoted():
+                if not self._is_tape_checked and len(self.batch.losses) == 1:
+                    self._check(tape, loss)
+                probe.add_pass(tape.gradient(loss, probe.before)[1])
+            self.tape_failures = 0
+        except TapeError as error:
+            if probe.passes == len(self.batch.losses) - 1:
+                self.tape_failures += 1
+            if self.tape_failures == _MAX_TAPE_FAILURES:
+                self.say_once("unavailable", f"the loop cannot be probed, as {error}; give step() a closure")
+        if not retained:
+            tape.clear()
+
+    def _check(self, tape: Tape, loss: Tensor) -> None:
+        """Make sure, once, that a replay at the present weights gives what the real pass gave."""
+        again, grads = tape.gradient(loss, {})
+        pairs = [(loss.detach(), again)]
+        if not self._is_parallel:  # Else the real gradient is already the mean over the ranks.
+            pairs += [(grad, grads.get(p, 0 * grad)) for p, grad in gradients(self.layout.params).items()]
+        for part in pairs[:1], pairs[1:]:
+            error = sum(float(norm_sq(real - replayed)) for real, replayed in part)
+            size = sum(float(norm_sq(real)) for real, _ in part)
+            if error > _REPLAY_TOLERANCE**2 * size:
+                raise TapeError("running its forward pass again gives another result")
+            if not error < float("inf"):  # An overflow proves nothing either way.
+                return
+        self._is_tape_checked = True

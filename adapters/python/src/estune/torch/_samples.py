@@ -1,0 +1,39 @@
+"""Per-sample gradients from torch.func."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from estune.torch._isolation import same_randomness
+from estune.torch._vectors import Vector
+
+_CHUNK_ELEMENTS = 1 << 24
+
+
+def couples_samples(model: nn.Module) -> bool:
+    """Whether a sample's loss depends on the rest of its batch, so that it has no gradient of its own."""
+    batch_norm = nn.modules.batchnorm._BatchNorm
+    return any(isinstance(m, batch_norm) and (m.training or m.running_mean is None) for m in model.modules())
+
+
+def sample_gradients(
+    model: nn.Module, loss_fn: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor, params: Sequence[Tensor]
+) -> Iterator[Vector]:
+    """Yield stacks of the samples' gradients, in memory that does not grow with the batch."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+    wanted = set(params)
+    named = {name: p for name, p in model.named_parameters() if p in wanted}
+    values = {name: p.detach() for name, p in named.items()}
+
+    def loss_of(values: dict[str, Tensor], one_input: Tensor, one_target: Tensor) -> Tensor:
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        return loss_fn(functional_call(model, (values, buffers), (one_input.unsqueeze(0),)), one_target.unsqueeze(0))
+
+    each = vmap(grad(loss_of), in_dims=(None, 0, 0), randomness="different")
+    chunk = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in values.values())))
+    with same_randomness(params), torch.no_grad():
+        for some_inputs, some_targets in zip(inputs.split(chunk), targets.split(chunk), strict=True):
+            yield {named[name]: stack for name, stack in each(values, some_inputs, some_targets).items()}

@@ -1,0 +1,48 @@
+"""Turns the adapter's records into plain data that torch.load reads with weights_only, and back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from estune.torch._batch import Batch, Squares
+from estune.torch._observer import Clipping
+from estune.torch._probe import Probe
+from estune.torch._sizes import Progress
+
+FORMAT = 1
+_RECORDS = {record.__name__: record for record in (Batch, Squares, Clipping, Probe, Progress)}
+
+
+def pack(value: Any, params: Sequence[Tensor]) -> Any:
+    """A copy of value in which parameters, as keys, are replaced by their place in params."""
+    places = {p: place for place, p in enumerate(params)}
+
+    def packed(value: Any) -> Any:
+        if dataclasses.is_dataclass(value):
+            return {"record": type(value).__name__, **packed(vars(value))}
+        if isinstance(value, dict):
+            return {f"#{places[key]}" if isinstance(key, Tensor) else key: packed(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [packed(item) for item in value]
+        return value.detach().clone() if isinstance(value, Tensor) else value
+
+    return packed(value)
+
+
+def unpack(value: Any, params: Sequence[Tensor], owner: Tensor | None = None) -> Any:
+    """The inverse of pack. Tensors go to the device of the parameter that they belong to."""
+    if isinstance(value, list):
+        return [unpack(item, params) for item in value]
+    if isinstance(value, Tensor):
+        if owner is not None and value.dim() and value.shape[: owner.dim()] != owner.shape:
+            raise ValueError("estune's saved state is for parameters of other shapes")
+        return value.to((params[0] if owner is None else owner).device, copy=True)
+    if not isinstance(value, dict):
+        return value
+    items: dict[Any, Any] = {}
+    for key, item in value.items():
+        param = params[int(key[1:])] if key.startswith("#") else None
+        items[key if param is None else param] = unpack(item, params, param)
+    return _RECORDS[items.pop("record")](**items) if "record" in items else items

@@ -1,0 +1,89 @@
+"""What the wrapped optimizer does with a gradient, in the chain's terms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from estune.torch._vectors import Block
+
+
+class Update:
+    """The update x ← x − η·r·P⁻¹m, where r is a group's share of the largest learning rate."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        if not isinstance(optimizer, SGD | Adam | AdamW):
+            raise TypeError(f"estune wraps SGD, Adam and AdamW of torch.optim, not {type(optimizer).__name__}")
+        if optimizer.defaults.get("differentiable"):
+            raise ValueError("estune cannot wrap a differentiable optimizer")
+        self._optimizer = optimizer
+        self.is_adam = not isinstance(optimizer, SGD)
+        self.own_step_size = 0.0
+        self.ratios: list[float] = []
+        self.sign = 1.0
+
+    def follow(self) -> None:
+        """Read the settings, which a scheduler may have changed."""
+        groups = self._optimizer.param_groups
+        rates = [float(group["lr"]) for group in groups]
+        self.own_step_size = max(rates)
+        if self.own_step_size == 0:  # A schedule that starts or ends at 0 still knows its ratios.
+            rates = [float(group.get("initial_lr", 0)) for group in groups]
+        top = max(rates)
+        self.ratios = [rate / top if top else 1.0 for rate in rates]
+        if len({bool(group["maximize"]) for group in groups}) > 1:
+            raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
+        self.sign = -1.0 if groups[0]["maximize"] else 1.0
+
+    def describe(self) -> dict[str, Any]:
+        """The optimizer field of a line. Where groups differ in momentum, that with the largest rate counts."""
+        group = self._optimizer.param_groups[self.ratios.index(1.0)]
+        if self.is_adam:
+            beta = float(group["betas"][0])
+            return {"momentum": beta, "dampening": beta, "preconditioned": True}
+        description: dict[str, Any] = {}
+        if group["momentum"]:
+            description = {name: float(group[name]) for name in ("momentum", "dampening") if group[name]}
+        if group["nesterov"]:
+            description["nesterov"] = True
+        if min(self.ratios) < 1:
+            description["preconditioned"] = True
+        return description
+
+    def diagonal(self, block: Block, grad: Tensor) -> Tensor | None:
+        """Adam's P = √v̂ + ε as it will be once grad has entered it. The optimizer's state stays as it is."""
+        if not self.is_adam:
+            return None
+        group, states = self._optimizer.param_groups[block.group], self._optimizer.state
+        beta = float(group["betas"][1])
+        if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW)):
+            grad = grad.add(block.join(block.params), alpha=self.sign * group["weight_decay"])
+        known = {p: states[p] for p in block.params if states.get(p)}
+        second = block.flat({p: state["exp_avg_sq"] for p, state in known.items()})
+        second = second.mul(beta).addcmul_(grad, grad, value=1 - beta)
+        if group["amsgrad"]:
+            second = second.maximum(block.flat({p: state["max_exp_avg_sq"] for p, state in known.items()}))
+        steps = [known[p]["step"] if p in known else torch.zeros(()) for p in block.params]
+        if all(step.is_cpu for step in steps) and len(counts := {step.item() for step in steps}) == 1:
+            second.mul_(1 / (1 - beta ** (counts.pop() + 1)))
+        else:  # Some parameters have missed steps, or reading the counts would wait for the device.
+            sizes = [p.numel() * (1 + p.is_complex()) for p in block.params]
+            corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
+            torch._foreach_div_(second.split(sizes), corrections.unbind())
+        return second.sqrt_().add_(group["eps"])
+
+    def apply(self, step_size: float) -> None:
+        """Take the step. The groups keep the user's rates, from which schedulers compute the next."""
+        if step_size == self.own_step_size:
+            self._optimizer.step()
+            return
+        groups = self._optimizer.param_groups
+        own = [group["lr"] for group in groups]
+        try:
+            for group, ratio in zip(groups, self.ratios, strict=True):
+                group["lr"] = step_size * ratio
+            self._optimizer.step()
+        finally:
+            for group, rate in zip(groups, own, strict=True):
+                group["lr"] = rate
