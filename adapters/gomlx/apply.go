@@ -5,13 +5,11 @@ import (
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
-
-	"github.com/estune/estune/pkg/chain"
 )
 
-// apply runs the program's optimizer on the gathered gradient, at the decided rate. It keeps what a probe will need.
-func (t *Trainer) apply(decision chain.Decision) {
-	set, keep := t.state.Pending.Weights.set, decision.Measure.Has(chain.MeasureProbe)
+// apply runs the program's optimizer on the gathered gradient, at the decided rate. It can keep what a probe needs.
+func (t *Trainer) apply(rate float64, keep bool) {
+	set := t.state.Pending.Weights.set
 	if last := t.state.Previous.set; last != nil {
 		last.drop(previous, previousGradient)
 		t.state.Previous.set = nil
@@ -26,7 +24,7 @@ func (t *Trainer) apply(decision chain.Decision) {
 			args = t.programs.donate(args, grad)
 		}
 	}
-	args = append(args, shapes.CastAsDType(decision.StepSize, t.Store().GetVariable(ownRatePath).DType()))
+	args = append(args, shapes.CastAsDType(rate, t.Store().GetVariable(ownRatePath).DType()))
 
 	var latest pass
 	if t.latest != nil {

@@ -195,16 +195,18 @@ func growing(step int64, size int) chain.Plugin {
 
 // record is a sink that keeps what it sees.
 type record struct {
-	seen      []chain.Observation
-	noise     []chain.NoiseSample
-	decisions []chain.Decision
-	events    []chain.Event
+	seen        []chain.Observation
+	noise       []chain.NoiseSample
+	decisions   []chain.Decision
+	events      []chain.Event
+	sampleGrads [][][]float64
 }
 
 func (*record) Spec() chain.Spec { return chain.Spec{Name: "record", Role: chain.Sink} }
 
 func (r *record) Step(in *chain.Input, _ *chain.Output) error {
 	r.seen, r.noise = append(r.seen, in.Observation), append(r.noise, in.Noise)
+	r.sampleGrads = append(r.sampleGrads, in.Observation.SampleGrads)
 	r.decisions, r.events = append(r.decisions, in.Decision), append(r.events, in.Events...)
 	return nil
 }

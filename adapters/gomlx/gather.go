@@ -31,7 +31,7 @@ func (t *Trainer) gather(loss float64) {
 			// An empty batch before the model is built has nothing to add to.
 			return
 		}
-		b.pass, b.results, b.probed = t.latest, zeros(t.latest.set), zeros(t.latest.set)
+		b.pass, b.results, b.probed = &pass{set: t.latest.set}, zeros(t.latest.set), zeros(t.latest.set)
 	}
 	set := b.pass.set
 	if pending.Probing = pending.Probing && set == t.state.Previous.set; !pending.Probing {
@@ -51,6 +51,7 @@ func (t *Trainer) gather(loss float64) {
 		}
 		t.addPart(set, float64(b.draw.Size)/float64(pending.FirstSize), gradients, b.probed)
 	}
+	t.gatherSamples(b.results[len(set.weights):])
 	pending.Parts++
 	pending.Samples += b.draw.Size
 	pending.Weights.set = t.weights.union(pending.Weights.set, set)

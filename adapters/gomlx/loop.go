@@ -28,7 +28,11 @@ func (t *Trainer) NewLoop() *train.Loop {
 }
 
 func (t *Trainer) onStart(loop *train.Loop, ds train.Dataset) error {
-	if _, ok := ds.(train.DistributedDataset); ok {
+	wrapped, ok := ds.(*dataset)
+	if !ok || wrapped.trainer != t {
+		return errors.New("estune: run the loop on the data set that the estune Trainer's Dataset returns; any other wrapper, such as a prefetcher, goes inside it")
+	}
+	if _, ok := wrapped.Dataset.(train.DistributedDataset); ok {
 		return errors.New("estune: gomlx's distributed training is not supported")
 	}
 	t.abandon()
@@ -101,12 +105,9 @@ type dataset struct {
 func (d *dataset) Iter() iter.Seq2[train.Batch, error] {
 	t := d.trainer
 	return func(yield func(train.Batch, error) bool) {
-		if _, ok := d.Dataset.(train.DistributedDataset); ok {
-			yield(train.Batch{}, errors.New("estune: gomlx's distributed training is not supported"))
-			return
-		}
 		if t.loop == nil {
-			yield(train.Batch{}, errNotWired)
+			// It is being evaluated, or read by hand.
+			d.Dataset.Iter()(yield)
 			return
 		}
 		if t.decision.Stop {

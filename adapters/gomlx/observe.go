@@ -11,10 +11,11 @@ import (
 func (t *Trainer) observe() chain.Observation {
 	pending, asked := &t.state.Pending, t.chain.Measure()
 	set := pending.Weights.set
+	ofSamples := t.measuredOfSamples()
 	t.keepOrigin(set)
 	wanted := sumsWanted{
 		distance: asked.Has(chain.MeasureDistance), weights: asked.Has(chain.MeasureWeights),
-		probe: pending.Probing, squares: pending.Parts > 1,
+		probe: pending.Probing, squares: pending.Parts > 1 || ofSamples.noise,
 	}
 	wanted.metric = t.rule.form.Preconditioned && (wanted != sumsWanted{} || asked.Has(chain.MeasureMetric))
 	sums := t.sum(set, wanted)
@@ -34,7 +35,18 @@ func (t *Trainer) observe() chain.Observation {
 	if wanted.weights {
 		o.WeightNormSq = chain.Known(sums[weightNormSq])
 	}
-	if wanted.squares {
+	if asked.Has(chain.MeasureSampleGrads) && ofSamples.gradients {
+		o.SampleGrads = t.sampleGrads
+	}
+	switch draw := t.batch.draw; {
+	case pending.Parts == 1 && t.batch.empty && asked.Has(chain.MeasureNoise) && !t.needsProbeForNoise(asked):
+		// An empty batch's estimate is zero, and the mean is right only with it.
+		o.GradVariance = chain.Known(0)
+	case ofSamples.variance:
+		o.GradVariance = chain.Known(sums[squaresSum])
+	case ofSamples.noise:
+		o.Parts, o.PartNormSq, o.Population = draw.Size, chain.Known(max(0, sums[squaresSum])), draw.Population
+	case wanted.squares:
 		o.Parts, o.PartNormSq = pending.Parts, chain.Known(sums[squaresSum]*pending.share())
 	}
 	if wanted.probe {
@@ -48,16 +60,17 @@ func (t *Trainer) observe() chain.Observation {
 
 // keepOrigin copies each weight before its first update.
 func (t *Trainer) keepOrigin(set *weightSet) {
-	if set.have(origin) {
-		return
-	}
 	var paths []string
 	for _, w := range set.weights {
 		if !w.has(origin) {
 			paths = append(paths, w.Path())
 		}
 	}
+	if paths == nil {
+		return
+	}
 	set = t.weights.set(paths)
+	t.state.Origin.set = t.weights.union(t.state.Origin.set, set)
 	set.put(origin, t.programs.run(programKey{name: "copying", set: set}, nil,
 		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node { return copies(set, g) }))
 }

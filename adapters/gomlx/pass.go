@@ -3,30 +3,30 @@ package gomlx
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"strings"
 
 	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
-	"github.com/gomlx/gomlx/core/autodiff"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
-
-	"github.com/estune/estune/pkg/chain"
 )
 
 // variant is the Batch.Spec that the train.Trainer sees, and so selects its graph.
 type variant struct {
-	spec any
-	// samples is what is to be measured of the single samples.
-	samples chain.Measure
+	spec    any
+	samples samplesWanted
 }
 
 // pass describes one of the train.Trainer's graphs. Its results are the gradients of set, and then those of samples.
 type pass struct {
 	set *weightSet
+	// samples is what the graph measures of the single samples, and limits why it could not measure more.
+	samples samplesWanted
+	limits  sampleLimits
 	// afterUpdate are the model's train.AddPerStepUpdateGraphFn functions, and afterUpdateKey their scopes.
 	afterUpdate    []scopedGraphFn
 	afterUpdateKey string
@@ -51,6 +51,10 @@ func (t *Trainer) modelGraph(scope *model.Scope, spec any, inputs []*graph.Node)
 	switch stated := spec.(type) {
 	case variant:
 		spec = stated.spec
+		if stated.samples.variance {
+			inputs, t.nodes.factors = inputs[:len(inputs)-1], inputs[len(inputs)-1]
+		}
+		t.nodes.inputs, t.nodes.labels = inputs, nil
 	case *Draw:
 		spec = stated.Spec
 	}
@@ -62,7 +66,7 @@ func (t *Trainer) watchedLoss() train.LossFn {
 		return nil
 	}
 	return func(labels, predictions []*graph.Node) *graph.Node {
-		t.labels = labels
+		t.nodes.labels = labels
 		return t.lossFn(labels, predictions)
 	}
 }
@@ -74,7 +78,7 @@ type interceptor struct {
 }
 
 func (i interceptor) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node) {
-	if !i.trainer.inFlight.Load() {
+	if !i.trainer.inFlight {
 		panic(errNotWired)
 	}
 	i.trainer.passes[g.GraphId()] = i.trainer.passGraph(scope, g, loss)
@@ -88,13 +92,17 @@ func (interceptor) UpdateGraphWithGradients(*model.Scope, []*graph.Node, dtypes.
 func (i interceptor) Clear(scope *model.Scope) error { return i.inner.Clear(scope) }
 
 func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node) *pass {
+	t.catchResults()
 	must(checkBatchNorm(scope, loss))
 	p := &pass{set: t.trainedSet(scope, g)}
 	values := make([]*graph.Node, len(p.set.weights))
 	for i, w := range p.set.weights {
 		values[i] = w.NodeValue(g)
 	}
-	for _, result := range autodiff.Gradient(loss, values...) {
+	for i, result := range t.gradientsGraph(p, loss, values) {
+		if i < len(values) {
+			optimizer.TraceNaNInGradients(scope, p.set.weights[i].Variable, result)
+		}
 		graph.Identity(result).SetLogged(resultMark)
 	}
 	keepStatisticsFinite(scope, loss)
@@ -150,7 +158,7 @@ func keepStatisticsFinite(scope *model.Scope, loss *graph.Node) {
 }
 
 // changedVariables yields the variables that g has changed so far, each with the value that it came in with.
-func changedVariables(store *model.Store, g *graph.Graph) func(func(*model.Variable, *graph.Node) bool) {
+func changedVariables(store *model.Store, g *graph.Graph) iter.Seq2[*model.Variable, *graph.Node] {
 	return func(yield func(*model.Variable, *graph.Node) bool) {
 		for handle := range g.NumParameters() {
 			parameter := g.GetParameterByHandle(graph.ParameterHandle(handle))
@@ -169,18 +177,28 @@ func changedVariables(store *model.Store, g *graph.Graph) func(func(*model.Varia
 func (t *Trainer) attach(exec *model.Exec, kind train.GraphType) {
 	// Every batch shape is a graph, and gomlx refuses the 33rd.
 	exec.SetMaxCache(-1)
-	if kind != train.TrainType {
+	if kind != train.TrainType || !t.inFlight {
 		return
 	}
 	t.programs.devices = exec.DeviceAssignment()
-	if t.compiled[t.batch.variant] {
+	if _, ok := t.unhooked[t.batch.variant]; ok {
 		// ResetComputationGraphs was called, so the model or the optimizer's parameters may have changed.
-		clear(t.compiled)
+		clear(t.unhooked)
 		clear(t.passes)
 		t.programs.reset()
 		t.state.Pending.Probing = false
 	}
-	t.compiled[t.batch.variant] = true
+	t.unhooked[t.batch.variant] = exec
+}
+
+// catchResults has the executor hand a pass's results over. It waits for the first graph so as to come before any
+// logger of the program's: gomlx's NaN logger drops nodes that are not its own.
+func (t *Trainer) catchResults() {
+	exec := t.unhooked[t.batch.variant]
+	if exec == nil {
+		return
+	}
+	t.unhooked[t.batch.variant] = nil
 	next := exec.GetNodeLogger()
 	exec.SetNodeLogger(func(g *graph.Graph, messages []string, values []*tensors.Tensor, nodes []graph.NodeId) {
 		var otherMessages []string
@@ -188,12 +206,11 @@ func (t *Trainer) attach(exec *model.Exec, kind train.GraphType) {
 		var otherNodes []graph.NodeId
 		for i, message := range messages {
 			if message == resultMark {
-				t.batch.results = append(t.batch.results, values[i])
+				t.batch.pass, t.batch.results = t.passes[g.GraphId()], append(t.batch.results, values[i])
 				continue
 			}
 			otherMessages, otherValues, otherNodes = append(otherMessages, message), append(otherValues, values[i]), append(otherNodes, nodes[i])
 		}
-		t.batch.pass = t.passes[g.GraphId()]
 		if next != nil && len(otherMessages) > 0 {
 			next(g, otherMessages, otherValues, otherNodes)
 		}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/estune/estune/pkg/chain"
 )
@@ -32,7 +33,10 @@ type state struct {
 	Ended    bool    `json:"ended"`
 	Overrun  bool    `json:"overrun"`
 	LastLoss float64 `json:"last_loss"`
-	// Previous is the weights that have their slots filled for a probe.
+	// Told lists the measurements of which the chain has heard why they cannot be taken.
+	Told chain.Measure `json:"told"`
+	// Origin and Previous are the weights that have those slots filled.
+	Origin   savedSet     `json:"origin"`
 	Previous savedSet     `json:"previous"`
 	Pending  accumulation `json:"pending"`
 }
@@ -53,7 +57,7 @@ func (s savedSet) MarshalJSON() ([]byte, error) {
 func (s *savedSet) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &s.paths) }
 
 // Save returns the state of the Trainer and its chain, for a program with checkpoints of its own. These must also hold
-// every variable of the store, under whose scope /estune shapes and types change from step to step. gomlx's
+// every variable of the store, under whose scope /estune shapes change from step to step. gomlx's
 // checkpoints need no call: they hold both.
 func (t *Trainer) Save() (data []byte, err error) {
 	if err := t.ready(); err != nil {
@@ -100,7 +104,7 @@ func (t *Trainer) load(saved state) error {
 		return err
 	}
 	saved.Chain = nil
-	t.state, t.weights.resumed, t.unresolved = saved, true, true
+	t.state, t.unresolved = saved, true
 	t.Store().SetParam(stateParam, liveState{t})
 	return nil
 }
@@ -108,10 +112,14 @@ func (t *Trainer) load(saved state) error {
 // liveState is the value of stateParam. It costs nothing until a checkpoint writes it, as a string.
 type liveState struct{ trainer *Trainer }
 
+// unsaved starts the value of a state that could not be saved. An error would leave gomlx's checkpoint half written,
+// and the weights lost.
+const unsaved = "not saved: "
+
 func (s liveState) MarshalJSON() ([]byte, error) {
 	data, err := s.trainer.Save()
 	if err != nil {
-		return nil, err
+		return json.Marshal(unsaved + err.Error())
 	}
 	return json.Marshal(string(data))
 }
@@ -123,6 +131,8 @@ func (t *Trainer) adoptState() {
 	if value, _ := t.Store().GetParam(stateParam); value != (liveState{t}) {
 		if text, ok := value.(string); ok {
 			t.resume(text)
+		} else if value == nil && t.Store().GetVariable(ownRatePath) != nil {
+			t.startAfresh("the checkpoint's parameters, which hold its state, were left out")
 		}
 		t.Store().SetParam(stateParam, liveState{t})
 	}
@@ -132,11 +142,19 @@ func (t *Trainer) adoptState() {
 	}
 }
 
+func (t *Trainer) startAfresh(cause string) {
+	t.chain.Note("state_dropped", "tuning starts afresh, as "+cause)
+}
+
 func (t *Trainer) resume(text string) {
+	if strings.HasPrefix(text, unsaved) {
+		t.startAfresh("its state was " + text)
+		return
+	}
 	saved, err := parseState([]byte(text))
 	must(err)
 	if step := t.GlobalStep(); step != saved.GlobalStep {
-		t.chain.Note("state_dropped", fmt.Sprintf("tuning starts afresh, as its saved state is of global step %d and the store is at %d", saved.GlobalStep, step))
+		t.startAfresh(fmt.Sprintf("its saved state is of global step %d and the store is at %d", saved.GlobalStep, step))
 		return
 	}
 	must(t.load(saved))
@@ -144,19 +162,24 @@ func (t *Trainer) resume(text string) {
 
 // resolve finds the tensors that a restored state refers to.
 func (t *Trainer) resolve() {
-	last, pending := &t.state.Previous, &t.state.Pending
-	if *last = (savedSet{set: t.weights.set(last.paths)}); last.set != nil && !(last.set.have(previous) && last.set.have(previousGradient)) {
-		last.set = nil
+	for _, w := range t.weights.byPath {
+		w.filled = [slots]bool{}
 	}
-	set := t.weights.set(pending.Weights.paths)
-	pending.Weights = savedSet{set: set}
+	s, pending := &t.state, &t.state.Pending
+	find := func(saved *savedSet, kept ...slot) bool {
+		if *saved = (savedSet{set: t.weights.set(saved.paths)}); !saved.set.claim(kept...) {
+			saved.set = nil
+		}
+		return saved.set != nil
+	}
+	find(&s.Origin, origin)
+	pending.Probing = find(&s.Previous, previous, previousGradient) && pending.Probing
 	if pending.Parts == 0 {
 		return
 	}
-	if set == nil || !set.have(gradient) || pending.Parts > 1 && !set.have(squares) {
+	if !find(&pending.Weights, gradient, squares) {
 		t.chain.Note(chain.EventUnavailable, "the checkpoint lacks the gradients that were being accumulated, so their batches are left out")
 		*pending = accumulation{}
-		return
 	}
-	pending.Probing = pending.Probing && set == last.set && set.have(probed)
+	pending.Probing = pending.Probing && pending.Weights.set.claim(probed)
 }

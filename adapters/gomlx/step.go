@@ -8,6 +8,7 @@ import (
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/metric"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 
 	"github.com/estune/estune/pkg/chain"
@@ -17,6 +18,7 @@ import (
 type flight struct {
 	draw    Draw
 	rows    int
+	empty   bool
 	variant variant
 	// probed are the gradients at the previous weights, if a probe is being taken.
 	probed  []*tensors.Tensor
@@ -27,8 +29,8 @@ type flight struct {
 var (
 	errForeignAccumulation = errors.New("estune: call AccumulateGradients on the estune Trainer; " +
 		"the train.Trainer's own gives unequal batches equal weight, and a wrong step when its count changes")
-	errUnfinished = errors.New("estune: a batch was drawn before the last one's step was made: run the loop from the estune " +
-		"Trainer's NewLoop, and put its Dataset outside any prefetching")
+	errUnfinished = errors.New("estune: a batch was drawn before the last one's step was made; while a loop runs, " +
+		"only it may read the wrapped data set")
 )
 
 // ready loads a checkpoint's state, if one has come since the last step.
@@ -39,19 +41,18 @@ func (t *Trainer) ready() error {
 	if t.Trainer.NumAccumulatingSteps() != 0 {
 		return errForeignAccumulation
 	}
+	if t.Store() != t.weights.store {
+		return errors.New("estune: the trainer's store cannot be changed; build a new Trainer")
+	}
 	return t.guarded(t.adoptState)
 }
 
 // begin takes what must be measured before the train.Trainer frees the batch, and selects its graph.
 func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error) {
-	if t.inFlight.Swap(true) {
+	if t.inFlight {
 		return batch, false, errUnfinished
 	}
-	defer func() {
-		if err != nil {
-			t.inFlight.Store(false)
-		}
-	}()
+	defer func() { t.inFlight = err == nil }()
 	if err := t.ready(); err != nil {
 		return batch, false, err
 	}
@@ -59,45 +60,42 @@ func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error
 	if err != nil {
 		return batch, false, fmt.Errorf("estune: %w", err)
 	}
-	t.batch, t.updated = flight{draw: draw, rows: rows, variant: variant{spec: draw.Spec}}, false
+	t.batch, t.updated = flight{draw: draw, rows: rows, empty: rows == 0, variant: variant{spec: draw.Spec}}, false
 	pending := &t.state.Pending
 	if pending.Parts == 0 {
-		*pending = accumulation{Probing: t.chain.Measure().Has(chain.MeasureProbe) && t.state.Previous.set != nil}
+		*pending, t.sampleGrads = accumulation{Probing: t.state.Previous.set != nil}, nil
 	}
 	if rows == 0 {
 		return batch, true, batch.Finalize()
 	}
-	batch.Spec = t.batch.variant
 	if pending.Probing {
 		err = t.guarded(func() { t.batch.probed = t.probe(batch) })
 	}
-	return batch, false, err
+	return t.askOfSamples(batch), false, err
 }
 
 // abandon forgets the batch in flight.
 func (t *Trainer) abandon() {
-	t.batch = flight{}
-	t.inFlight.Store(false)
+	t.batch, t.inFlight = flight{}, false
 }
 
 // finish adds the batch's gradient to the coming update, and makes the update if it is full. An empty batch has no
 // metrics.
 func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 	defer t.abandon()
-	if !t.inFlight.Load() {
+	if !t.inFlight {
 		return errNotWired
 	}
 	err := t.guarded(func() {
 		var loss float64
 		if metrics != nil {
 			if t.batch.pass == nil {
-				panic(errors.New("the gradients did not arrive: a node logger was set on the trainer that does not call the one before it"))
+				panic(errors.New("the gradients did not arrive: the node logger of one of the trainer's executors was replaced"))
 			}
 			loss, t.latest = scalar(metrics[0]), t.batch.pass
 		}
 		if !isFinite(loss) {
-			// The moving averages would stay NaN.
-			must(t.ResetTrainMetrics())
+			t.zeroMetrics()
 		}
 		t.state.LargestPart = max(t.state.LargestPart, t.batch.draw.Size)
 		t.state.Seen += int64(t.batch.draw.Size)
@@ -111,6 +109,13 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 		return fmt.Errorf("estune: %s", t.decision.StopReason)
 	}
 	return err
+}
+
+// zeroMetrics restarts the metrics. gomlx's own reset leaves a moving average at NaN.
+func (t *Trainer) zeroMetrics() {
+	for v := range t.Store().Scope(metric.Scope).IterVariables() {
+		must(v.SetValue(tensors.FromShape(v.Shape())))
+	}
 }
 
 // countBatch advances gomlx's global step as if the batch had never grown, so that a program's step counts, schedules
@@ -138,8 +143,8 @@ func (t *Trainer) update() {
 	must(err)
 	t.decision, t.updated, t.state.Refused = decision, true, 0
 	if !decision.Skip {
-		t.apply(decision)
 		t.follow(decision.BatchSize, observation.BatchSize)
+		t.apply(decision.StepSize, decision.Measure.Has(chain.MeasureProbe) || t.needsProbeForNoise(decision.Measure))
 	}
 	set.drop(gradient, probed, squares)
 	*pending = accumulation{}

@@ -31,14 +31,7 @@ func (t *Trainer) sum(set *weightSet, wanted sumsWanted) (result sums) {
 		func(scope *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node {
 			return []*graph.Node{t.sumsGraph(scope.Store(), g, set, wanted)}
 		})
-	switch values := packed[0].Value().(type) {
-	case []float64:
-		copy(result[:], values)
-	case []float32:
-		for i, value := range values {
-			result[i] = float64(value)
-		}
-	}
+	copy(result[:], float64s(packed[0]))
 	free(packed)
 	return result
 }

@@ -5,9 +5,7 @@
 package gomlx
 
 import (
-	"errors"
 	"fmt"
-	"sync/atomic"
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/gomlx/core/graph"
@@ -60,14 +58,17 @@ type Trainer struct {
 	weights  weightIndex
 	programs programs
 	// passes describes each graph that the train.Trainer has built.
-	passes   map[graph.GraphId]*pass
-	compiled map[variant]bool
-	labels   []*graph.Node
+	passes map[graph.GraphId]*pass
+	// unhooked has an entry for each of its training executors, which is nil once its results are being caught.
+	unhooked map[variant]*model.Exec
+	nodes    batchNodes
 	latest   *pass
 
-	// inFlight is set from a batch's begin to its finish. A prefetcher would meet it from another goroutine.
-	inFlight atomic.Bool
+	// inFlight is set from a batch's begin to its finish.
+	inFlight bool
 	batch    flight
+	// sampleGrads are those of the coming update, if they were asked for.
+	sampleGrads [][]float64
 }
 
 // NewTrainer takes the arguments of train.NewTrainer, and options. The optimizer is gomlx's SGD, one of its Adam
@@ -80,13 +81,13 @@ func NewTrainer[M train.ModelFnCompatible](backend compute.Backend, store *model
 		weights:  newWeightIndex(store),
 		programs: programs{backend: backend, store: store},
 		passes:   map[graph.GraphId]*pass{},
-		compiled: map[variant]bool{},
+		unhooked: map[variant]*model.Exec{},
 	}
 	t.Trainer = train.NewTrainer(backend, store, train.ModelFn(t.modelGraph), t.watchedLoss(), interceptor{t, opt}, trainMetrics, evalMetrics)
-	t.OnExecCreation(t.attach)
+	t.WithMaxExecutors(variantsPerSpec * train.DefaultMaxExecutors).OnExecCreation(t.attach)
 	t.rule, t.err = ruleOf(opt)
 	if t.err == nil && (options.Budget < 0 || options.MaxBatch < 0) {
-		t.err = errors.New("Budget and MaxBatch cannot be negative")
+		t.err = fmt.Errorf("the budget is %d and the largest batch %d; neither can be negative", options.Budget, options.MaxBatch)
 	}
 	if t.err == nil && t.chain == nil {
 		t.chain, t.err = recipe.New(options.Recipe)

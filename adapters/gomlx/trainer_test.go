@@ -1,29 +1,41 @@
 package gomlx_test
 
 import (
+	"errors"
 	"slices"
 	"testing"
 
-	"github.com/gomlx/gomlx/ml/model/checkpoint"
+	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/compute/dtypes/bfloat16"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/loss"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+	"github.com/gomlx/gomlx/ml/train/optimizer/cosineschedule"
 
 	estune "github.com/estune/estune/adapters/gomlx"
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
-	"github.com/estune/estune/plugins/batchgrowth"
 )
 
 const allSums = chain.MeasureProbe | chain.MeasureDistance | chain.MeasureWeights | chain.MeasureMetric
+
+var truth = []float64{1, -2, 3}
+
+func wantTruth(t *testing.T, weights []float64) {
+	t.Helper()
+	if miss := combine(weights, -1, truth); !(inner(miss, miss) < 0.05) {
+		t.Errorf("the weights miss the truth by %v", miss)
+	}
+}
 
 func TestDefaultChainTrainsWithoutARate(t *testing.T) {
 	for name, opt := range optimizers() {
 		t.Run(name, func(t *testing.T) {
 			trainer := newTrainer(linear, opt(), estune.Options{})
 			run(t, trainer, stream{}, 500)
-			if miss := combine(weightsOf(trainer.Store()), -1, []float64{1, -2, 3}); inner(miss, miss) > 0.05 {
-				t.Errorf("the weights miss the truth by %v", miss)
-			}
+			wantTruth(t, weightsOf(trainer.Store()))
 		})
 	}
 }
@@ -53,38 +65,132 @@ func TestMonitorModeChangesNoBit(t *testing.T) {
 	}
 }
 
-func TestResumedRunEqualsTheUnbrokenOne(t *testing.T) {
-	for name, opt := range optimizers() {
-		// The batch grows to three parts after the fifth, so these stop at each point of an accumulation.
-		for _, stop := range []int{3, 8, 9, 10} {
-			t.Run(name, func(t *testing.T) {
-				build := func(dir string) (*estune.Trainer, *checkpoint.Handler) {
-					store := newStore()
-					saver, err := checkpoint.Build(store).Dir(dir).Done()
-					check(t, err)
-					return estune.NewTrainer(backend, store, network, loss.MeanSquaredError, opt(), nil, nil, estune.Options{
-						Budget: 30 * 16,
-						Recipe: recipe.Options{
-							Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name || name == "tensorboard" }),
-							Extra:    []chain.Plugin{asking(allSums), growing(4, 48)},
-						},
-					}), saver
-				}
-				unbroken, _ := build(t.TempDir())
-				run(t, unbroken, stream{}, 30)
+func TestMomentumWorksInAPlainTrainer(t *testing.T) {
+	trainer := train.NewTrainer(backend, newStore(), linear, loss.MeanSquaredError, estune.Momentum{LearningRate: 0.02, Beta: 0.5, WeightDecay: 0.1}, nil, nil)
+	_, err := train.NewLoop(trainer).RunSteps(stream{}, 3)
+	check(t, err)
+	x, m := start(), make([]float64, features)
+	for i := range 3 {
+		m = combine(combine(draw(uint64(i), 16).gradient(x), 0.1, x), 0.5, m)
+		x = combine(x, -0.02, m)
+	}
+	wantWeights(t, trainer.Store(), x)
+}
 
-				dir := t.TempDir()
-				stopped, saver := build(dir)
-				run(t, stopped, stream{}, stop)
-				check(t, saver.Save())
-				resumed, _ := build(dir)
-				_, err := resumed.NewLoop().RunToGlobalStep(resumed.Dataset(stream{from: stop}), 30)
-				check(t, err)
-				wantSameVariables(t, resumed.Store(), unbroken.Store(), "/metrics")
-				if got, want := resumed.Decision(), unbroken.Decision(); got != want || resumed.Chain().Samples() != 30*16 {
-					t.Errorf("the last decision is %+v after %d samples, want %+v", got, resumed.Chain().Samples(), want)
-				}
-			})
+func TestBudgetFollowsTheLoop(t *testing.T) {
+	options, seen := recorded(t, fixedStep(0.01), growing(0, 32))
+	trainer := newTrainer(linear, sgd(), options)
+	run(t, trainer, stream{}, 5)
+	run(t, trainer, stream{}, 2)
+	run(t, trainer, stream{}, 2)
+	var budgets []int64
+	for _, o := range seen.seen {
+		budgets = append(budgets, o.Budget)
+	}
+	if !slices.Equal(budgets, []int64{80, 80, 80, 0, 0}) || seen.count("budget_unknown") != 1 {
+		t.Errorf("the budgets are %v, and the events %v", budgets, seen.events)
+	}
+}
+
+func TestAPluginCanEndTheLoop(t *testing.T) {
+	stopping := plugin{chain.Spec{Name: "stopping", Role: chain.Monitor}, func(in *chain.Input, out *chain.Output) { out.Stop = in.Step == 2 }}
+	for _, epochs := range []bool{false, true} {
+		options, seen := recorded(t, fixedStep(0.01), stopping)
+		trainer := newTrainer(linear, sgd(), options)
+		loop := trainer.NewLoop().RunSteps
+		if epochs {
+			loop = trainer.NewLoop().RunEpochs
+		}
+		_, err := loop(trainer.Dataset(stream{end: 10}), 10)
+		check(t, err)
+		if len(seen.seen) != 3 {
+			t.Errorf("%d steps were made", len(seen.seen))
+		}
+	}
+}
+
+func TestABatchThatDoesNotFitIsRefusedOnce(t *testing.T) {
+	var refused []int
+	doubling := plugin{chain.Spec{Name: "doubling", Role: chain.BatchScheduler}, func(in *chain.Input, out *chain.Output) {
+		if size := in.Observation.RefusedBatch; size > 0 {
+			refused = append(refused, size)
+		}
+		if refused == nil {
+			out.BatchSize = 2 * in.Observation.BatchSize
+		}
+	}}
+	options, _ := recorded(t, fixedStep(0.05), doubling)
+	options.MaxBatch = 40
+	trainer := newTrainer(linear, sgd(), options)
+	run(t, trainer, stream{}, 7)
+	wantWeights(t, trainer.Store(), descend(0.05, 1, 2, 2, 2))
+	if !slices.Equal(refused, []int{64}) {
+		t.Errorf("the chain heard of %v as refused", refused)
+	}
+}
+
+func TestScalingTheLossChangesOnlyUnits(t *testing.T) {
+	finish := func(scale float64) *estune.Trainer {
+		scaled := func(labels, predictions []*graph.Node) *graph.Node {
+			return graph.MulScalar(loss.MeanSquaredError(labels, predictions), scale)
+		}
+		trainer := estune.NewTrainer(backend, newStore(), linear, scaled, sgd(), nil, nil, estune.Options{})
+		run(t, trainer, stream{}, 200)
+		return trainer
+	}
+	plain, scaled := finish(1), finish(1000)
+	near(t, "the step", scaled.Decision().StepSize*1000, plain.Decision().StepSize, 1e-6)
+	for i, w := range weightsOf(scaled.Store()) {
+		near(t, "a weight", w, weightsOf(plain.Store())[i], 1e-6)
+	}
+}
+
+func TestAScheduleFromZeroLeavesTheStateFinite(t *testing.T) {
+	warming := func(scope *model.Scope, x *graph.Node) *graph.Node {
+		cosineschedule.New(scope, x.Graph(), dtypes.Float64).LearningRate(0.1).WarmUpSteps(20).NumCycles(1).Done()
+		return linear(scope, x)
+	}
+	trainer := newTrainer(warming, optimizer.Adam().Done(), estune.Options{Recipe: recipe.Options{Mode: recipe.Guard}})
+	run(t, trainer, stream{}, 400)
+	_, err := trainer.Save()
+	check(t, errors.Join(err, trainer.Chain().Err()))
+	wantTruth(t, weightsOf(trainer.Store()))
+}
+
+func TestAZeroGradientUnderNoiseKeepsTheBatchBounded(t *testing.T) {
+	seen := &record{}
+	trainer := newTrainer(linear, sgd(), estune.Options{Recipe: recipe.Options{Extra: []chain.Plugin{seen}}})
+	run(t, trainer, stream{alter: func(_ int, r rows) {
+		for i, x := range r.x {
+			r.y[i] += inner(x, start()) - inner(x, truth)
+		}
+	}}, 1500)
+	check(t, trainer.Chain().Err())
+	largest := slices.MaxFunc(seen.seen, func(a, b chain.Observation) int { return a.BatchSize - b.BatchSize }).BatchSize
+	if miss := combine(weightsOf(trainer.Store()), -1, start()); largest > 1500*16/8 || inner(miss, miss) > 0.01 {
+		t.Errorf("the batch reached %d, and the weights moved by %v", largest, miss)
+	}
+}
+
+func TestBFloat16WeightsRecoverFromATinyStart(t *testing.T) {
+	half := func(scope *model.Scope, x *graph.Node) *graph.Node {
+		w := scope.VariableWithValue("w", slices.Repeat([]bfloat16.BFloat16{bfloat16.FromFloat32(1e-8)}, features)).NodeValue(x)
+		return graph.ConvertDType(graph.MatMul(graph.ConvertDType(x, dtypes.BFloat16), graph.Reshape(w, features, 1)), dtypes.Float32)
+	}
+	lossIn := func(dtype dtypes.DType) train.LossFn {
+		return func(labels, predictions []*graph.Node) *graph.Node {
+			return graph.Square(graph.Sub(graph.ConvertDType(labels[0], dtype), graph.ConvertDType(predictions[0], dtype)))
+		}
+	}
+	for _, dtype := range []dtypes.DType{dtypes.Float32, dtypes.BFloat16} {
+		for _, opt := range []optimizer.Interface{sgd(), optimizer.Adam().DType(dtypes.Float32).Done()} {
+			trainer := estune.NewTrainer(backend, newStore(), half, lossIn(dtype), opt, nil, nil, estune.Options{})
+			run(t, trainer, stream{}, 500)
+			var weights []float64
+			for _, w := range trainer.Store().GetVariable("/w").MustValue().Value().([]bfloat16.BFloat16) {
+				weights = append(weights, w.Float64())
+			}
+			wantTruth(t, weights)
 		}
 	}
 }

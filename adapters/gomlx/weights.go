@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
@@ -34,22 +35,27 @@ var slotNames = [slots]string{"origin", "previous", "previous_gradient", "gradie
 // weight is a trained variable with its slots.
 type weight struct {
 	*model.Variable
-	kept [slots]*model.Variable
+	kept   [slots]*model.Variable
+	filled [slots]bool
 }
 
-// vacant is the value of an empty slot. gomlx cannot save a variable without a value, nor bring a deleted one back
-// into a compiled graph.
-func vacant() *tensors.Tensor { return tensors.FromScalar(uint8(0)) }
+// vacant is the value of an empty slot. gomlx cannot save a variable without a value, nor bring a deleted one back into
+// a compiled graph, and its mean of several checkpoints needs a value that it can add to a full slot.
+func (w *weight) vacant() *tensors.Tensor { return tensors.FromShape(shapes.Make(w.DType())) }
 
-func (w *weight) has(s slot) bool { return w.kept[s].DType().IsFloat() }
+func (w *weight) has(s slot) bool { return w.filled[s] }
 
 // put takes over the tensor, and frees what the slot held.
-func (w *weight) put(s slot, t *tensors.Tensor) { must(w.kept[s].SetValue(t)) }
+func (w *weight) put(s slot, t *tensors.Tensor) {
+	must(w.kept[s].SetValue(t))
+	w.filled[s] = true
+}
 
 // take empties the slot and hands over its tensor.
 func (w *weight) take(s slot) *tensors.Tensor {
 	t := w.kept[s].MustValue()
-	must(w.kept[s].SetValuePreservingOld(vacant()))
+	must(w.kept[s].SetValuePreservingOld(w.vacant()))
+	w.filled[s] = false
 	return t
 }
 
@@ -61,15 +67,34 @@ type weightSet struct {
 	paths   []string
 }
 
-func (s *weightSet) have(kept slot) bool {
-	return !slices.ContainsFunc(s.weights, func(w *weight) bool { return !w.has(kept) })
+func (s *weightSet) size() (values int) {
+	for _, w := range s.weights {
+		values += w.Shape().Size()
+	}
+	return values
+}
+
+// claim marks slots as filled by a checkpoint. It is false if the checkpoint has left one out.
+func (s *weightSet) claim(kept ...slot) bool {
+	if s == nil {
+		return false
+	}
+	for _, w := range s.weights {
+		for _, k := range kept {
+			if k != squares && !w.kept[k].Shape().Equal(w.Shape()) {
+				return false
+			}
+			w.filled[k] = true
+		}
+	}
+	return true
 }
 
 func (s *weightSet) drop(kept ...slot) {
 	for _, w := range s.weights {
 		for _, k := range kept {
 			if w.has(k) {
-				w.put(k, vacant())
+				must(w.take(k).FinalizeAll())
 			}
 		}
 	}
@@ -87,8 +112,6 @@ type weightIndex struct {
 	store  *model.Store
 	byPath map[string]*weight
 	sets   map[string]*weightSet
-	// resumed says that the slots found in the store belong to this run.
-	resumed bool
 }
 
 func newWeightIndex(store *model.Store) weightIndex {
@@ -122,9 +145,7 @@ func (x *weightIndex) newWeight(v *model.Variable) *weight {
 	for s, name := range slotNames {
 		path := ownScope + "/" + name + v.Path()
 		if w.kept[s] = x.store.GetVariable(path); w.kept[s] == nil {
-			w.kept[s] = x.store.VariableWithValue(path, vacant())
-		} else if !x.resumed {
-			w.put(slot(s), vacant())
+			w.kept[s] = x.store.VariableWithValue(path, w.vacant())
 		}
 		// gomlx loads every variable as trainable.
 		w.kept[s].SetTrainable(false)

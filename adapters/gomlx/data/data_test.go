@@ -159,7 +159,9 @@ func TestViewsAreEveryCropAndFlip(t *testing.T) {
 func TestTextAsPeopleSaveIt(t *testing.T) {
 	clean := strings.Repeat("A café,\nand a line.\n", 60)
 	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
-	read := func(text string) *Set { return mustOpen(t, filepath.Join(files{"t.txt": []byte(text)}.write(t), "t.txt")) }
+	read := func(text string) *Set {
+		return mustOpen(t, filepath.Join(files{"t.txt": []byte(text)}.write(t), "t.txt"))
+	}
 	want := read(clean)
 	for name, text := range map[string]string{
 		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),

@@ -1,0 +1,150 @@
+package gomlx_test
+
+import (
+	"errors"
+	"slices"
+	"testing"
+
+	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/model/checkpoint"
+	"github.com/gomlx/gomlx/ml/train/loss"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+
+	estune "github.com/estune/estune/adapters/gomlx"
+	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/plugins/batchgrowth"
+)
+
+// growingOptions is the default chain, but that the batch grows to three parts after the fifth.
+func growingOptions() estune.Options {
+	return estune.Options{Budget: 30 * 16, Recipe: recipe.Options{
+		Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name || slices.Contains(sinks, name) }),
+		Extra:    []chain.Plugin{asking(allSums), growing(4, 48)},
+	}}
+}
+
+var sinks = []string{"logging", "tensorboard"}
+
+func checkpointed(t *testing.T, dir string, opt optimizer.Interface, options estune.Options, configure ...func(*checkpoint.Config) *checkpoint.Config,
+) (*estune.Trainer, *checkpoint.Handler) {
+	t.Helper()
+	store := newStore()
+	config := checkpoint.Build(store).Dir(dir).Keep(-1)
+	for _, c := range configure {
+		config = c(config)
+	}
+	saver, err := config.Done()
+	check(t, err)
+	return estune.NewTrainer(backend, store, network, loss.MeanSquaredError, opt, nil, nil, options), saver
+}
+
+func wantSameRun(t *testing.T, resumed, unbroken *estune.Trainer) {
+	t.Helper()
+	wantSameVariables(t, resumed.Store(), unbroken.Store(), "/metrics")
+	if got, want := resumed.Decision(), unbroken.Decision(); got != want || resumed.Chain().Samples() != 30*16 {
+		t.Errorf("the last decision is %+v after %d samples, want %+v", got, resumed.Chain().Samples(), want)
+	}
+	for v := range resumed.Store().IterVariables() {
+		if other := unbroken.Store().GetVariable(v.Path()); other != nil && v.Trainable != other.Trainable {
+			t.Errorf("%s has become trainable", v.Path())
+		}
+	}
+}
+
+func TestResumedRunEqualsTheUnbrokenOne(t *testing.T) {
+	for name, opt := range optimizers() {
+		t.Run(name, func(t *testing.T) {
+			unbroken := newTrainer(network, opt(), growingOptions())
+			run(t, unbroken, stream{}, 30)
+			// These stop before the growth, and at each point of an accumulation.
+			for _, stop := range []int{3, 8, 9, 10} {
+				dir := t.TempDir()
+				stopped, saver := checkpointed(t, dir, opt(), growingOptions())
+				run(t, stopped, stream{}, stop)
+				check(t, saver.Save())
+				resumed, _ := checkpointed(t, dir, opt(), growingOptions())
+				_, err := resumed.NewLoop().RunToGlobalStep(resumed.Dataset(stream{from: stop}), 30)
+				check(t, err)
+				wantSameRun(t, resumed, unbroken)
+			}
+		})
+	}
+}
+
+func TestSaveAndRestoreForOwnCheckpoints(t *testing.T) {
+	adam := optimizers()["adamw"]
+	unbroken, stopped := newTrainer(network, adam(), growingOptions()), newTrainer(network, adam(), growingOptions())
+	run(t, unbroken, stream{}, 30)
+	run(t, stopped, stream{}, 10)
+	data, err := stopped.Save()
+	check(t, err)
+
+	resumed := newTrainer(network, adam(), growingOptions())
+	check(t, resumed.Restore(data))
+	wantError(t, resumed.Restore(data[:len(data)/2]), "damaged or cut off")
+	wantError(t, resumed.Restore([]byte(`{"format": 2}`)), "format 2")
+	for v := range stopped.Store().IterVariables() {
+		value, err := v.MustValue().LocalClone()
+		check(t, err)
+		resumed.Store().VariableWithValue(v.Path(), value)
+	}
+	run(t, resumed, stream{from: 10}, 20)
+	wantSameRun(t, resumed, unbroken)
+}
+
+type unsavable struct{ plugin }
+
+func (unsavable) Save() ([]byte, error)     { return nil, errors.New("no answer") }
+func (unsavable) Restore(int, []byte) error { return nil }
+
+func TestWeightsResumeWhereTheStateCannot(t *testing.T) {
+	for name, c := range map[string]struct {
+		extra     []chain.Plugin
+		configure func(*checkpoint.Config) *checkpoint.Config
+		alter     func(*model.Store) error
+	}{
+		"no parameters":     {configure: (*checkpoint.Config).ExcludeAllParams},
+		"global step reset": {alter: func(store *model.Store) error { return optimizer.DeleteGlobalStep(store) }},
+		"plugin unsaved":    {extra: []chain.Plugin{unsavable{asking(0).(plugin)}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir := t.TempDir()
+			options, _ := recorded(t, append(c.extra, fixedStep(0.01))...)
+			stopped, saver := checkpointed(t, dir, sgd(), options)
+			run(t, stopped, stream{}, 5)
+			check(t, saver.Save())
+
+			options, seen := recorded(t, fixedStep(0), asking(chain.MeasureDistance))
+			resumed, _ := checkpointed(t, dir, sgd(), options, func(config *checkpoint.Config) *checkpoint.Config {
+				if c.configure != nil {
+					return c.configure(config)
+				}
+				return config.Immediate()
+			})
+			if c.alter != nil {
+				check(t, c.alter(resumed.Store()))
+			}
+			run(t, resumed, stream{}, 1)
+			const path = "/out/dense/weights"
+			if !resumed.Store().GetVariable(path).MustValue().Equal(stopped.Store().GetVariable(path).MustValue()) {
+				t.Error("the weights were lost")
+			}
+			if seen.count("state_dropped") != 1 || seen.seen[0].DistanceSq != chain.Known(0) {
+				t.Errorf("the events are %v, and the distance %v", seen.events, seen.seen[0].DistanceSq)
+			}
+		})
+	}
+}
+
+func TestMeanOfCheckpointsStillLoads(t *testing.T) {
+	dir := t.TempDir()
+	trainer, saver := checkpointed(t, dir, optimizers()["adamw"](), growingOptions())
+	// The first checkpoint is in mid-accumulation, and the second is not.
+	for _, steps := range []int{10, 1} {
+		run(t, trainer, stream{}, steps)
+		check(t, saver.Save())
+	}
+	averaged, _ := checkpointed(t, dir, optimizers()["adamw"](), growingOptions(), func(c *checkpoint.Config) *checkpoint.Config { return c.TakeMean(2, backend) })
+	run(t, averaged, stream{}, 3)
+}
