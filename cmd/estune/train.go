@@ -69,7 +69,7 @@ func settingsFlags(cmd *cobra.Command, s *training.Settings) (settle func() erro
 	flags.StringVar(&s.Config, "config", "", "a configuration `file` for the chain of plugins")
 	return func() error {
 		// In Settings, 0 means that a flag was not given.
-		for _, name := range []string{"width", "batch", "steps", "epochs"} {
+		for _, name := range []string{"width", "batch", "steps", "epochs", "measurements", "draws", "seeds"} {
 			if flags.Changed(name) && flags.Lookup(name).Value.String() == "0" {
 				return fmt.Errorf("--%s must be above 0", name)
 			}

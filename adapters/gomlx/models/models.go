@@ -3,6 +3,7 @@
 package models
 
 import (
+	"iter"
 	"math"
 
 	"github.com/gomlx/compute/shapes"
@@ -24,10 +25,15 @@ func NewStore(seed int64) *model.Store {
 	return store
 }
 
-// Parameters counts the trainable values of the built-in model in store, once its graph has been built.
+// Variables yields the weights and statistics of the built-in model in store, once its graph has been built.
+func Variables(store *model.Store) iter.Seq[*model.Variable] {
+	return store.Scope("/" + modelScope).IterVariables()
+}
+
+// Parameters counts the trainable values among Variables.
 func Parameters(store *model.Store) int {
 	count := 0
-	for variable := range store.Scope("/" + modelScope).IterVariables() {
+	for variable := range Variables(store) {
 		if variable.Trainable {
 			count += variable.Shape().Size()
 		}

@@ -8,11 +8,13 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"strings"
 
 	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/train/metric"
 
 	"github.com/estune/estune/pkg/sampler"
 )
@@ -48,10 +50,11 @@ type variable struct {
 	value *tensors.Tensor
 }
 
-// variablesOf shares the store's tensors. It leaves out variables that no graph has given a value yet.
+// variablesOf shares the store's tensors. It leaves out variables that no graph has given a value yet, and gomlx's
+// metrics, which a run does not read and whose names are new in every process.
 func variablesOf(store *model.Store) (variables []variable) {
 	for v := range store.IterVariables() {
-		if v.HasValue() {
+		if v.HasValue() && !strings.HasPrefix(v.Path(), "/"+metric.Scope+"/") {
 			value := v.MustValue()
 			variables = append(variables, variable{v.Path(), value.DType().String(), value.Shape().Dimensions, v.Trainable, value})
 		}
@@ -144,7 +147,7 @@ func decodeCheckpoint(r io.ReaderAt, size int64) (*checkpoint, error) {
 	// Both lengths are kept, of which the user gave one at most.
 	given := c.Settings
 	given.Epochs = 0
-	return &c, given.validate()
+	return &c, given.Validate()
 }
 
 func (v *variable) decode(values []byte) error {

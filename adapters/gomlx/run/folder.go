@@ -2,6 +2,7 @@ package run
 
 import (
 	"bufio"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -12,6 +13,8 @@ import (
 
 	"github.com/gofrs/flock"
 	"github.com/natefinch/atomic"
+
+	"github.com/estune/estune/pkg/report"
 )
 
 // The files of a run's folder.
@@ -103,9 +106,31 @@ func (f *Folder) Holds(names ...string) string {
 	return ""
 }
 
+// RefuseUsed returns an error if the folder has the files of a run, or any of the others.
+func (f *Folder) RefuseUsed(others ...string) error {
+	if name := f.Holds(append(others, LogFile, checkpointFile, previousFile, SummaryFile, ReportFile)...); name != "" {
+		return fmt.Errorf("%s already holds a run (%s); go on with --resume, or choose another --out", f.Path, name)
+	}
+	return nil
+}
+
 // Write replaces a file, which is never seen half written.
 func (f *Folder) Write(name string, content func(io.Writer) error) error {
 	return f.replace(name, "", content)
+}
+
+// WriteReport writes the report of the given logs.
+func (f *Folder) WriteReport(logs ...string) error {
+	return report.WriteFile(f.File(ReportFile), logs...)
+}
+
+// WriteJSON writes a value for people and programs to read.
+func (f *Folder) WriteJSON(name string, value any) error {
+	return f.Write(name, func(w io.Writer) error {
+		encoder := json.NewEncoder(w)
+		encoder.SetIndent("", "  ")
+		return encoder.Encode(value)
+	})
 }
 
 // replace keeps what the file held under the name backup, if that is given.

@@ -154,8 +154,8 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 	if err := errors.Join(s.logScores(training, test), end.Log(&s.logger), s.log.sync()); err != nil {
 		return nil, err
 	}
-	if err := s.folder.Write(SummaryFile, summary.encode); err != nil {
+	if err := s.folder.WriteJSON(SummaryFile, summary); err != nil {
 		return nil, err
 	}
-	return summary, nil
+	return summary, s.folder.WriteReport(s.folder.File(LogFile))
 }

@@ -24,6 +24,20 @@ const (
 // ErrInterrupted is wrapped by the error of a run whose context ended. The run was saved first.
 var ErrInterrupted = errors.New("interrupted")
 
+// ResumableError ended a run that can go on from the checkpoint of Step.
+type ResumableError struct {
+	Err  error
+	Step int
+	// Out is the folder to resume.
+	Out string
+}
+
+func (e *ResumableError) Error() string {
+	return fmt.Sprintf("%v\nthe checkpoint of step %d is safe; go on with --resume --out %s", e.Err, e.Step, e.Out)
+}
+
+func (e *ResumableError) Unwrap() error { return e.Err }
+
 // Options describe a run, and where it goes.
 type Options struct {
 	Settings Settings
@@ -33,6 +47,8 @@ type Options struct {
 	Resume          bool
 	CheckpointEvery time.Duration
 	TensorBoard     bool
+	// LeastSteps refuses a shorter run.
+	LeastSteps int
 	// Progress, if set, is told how the run goes.
 	Progress io.Writer
 	// Observe, if set, is called before the first step and after each. It must change no variable.
@@ -53,7 +69,7 @@ type Moment struct {
 // Train runs to the end of the budget, and writes the log, the summary and the report. If ctx ends first, it saves a
 // checkpoint and returns ErrInterrupted.
 func Train(ctx context.Context, o Options) (_ *Summary, err error) {
-	if err := o.Settings.validate(); err != nil {
+	if err := o.Settings.Validate(); err != nil {
 		return nil, err
 	}
 	if o.Progress == nil {
@@ -74,19 +90,22 @@ func Train(ctx context.Context, o Options) (_ *Summary, err error) {
 	}
 	settings := o.Settings
 	if saved != nil {
-		if settings, err = saved.Settings.resumedBy(settings); err != nil {
+		if settings, err = saved.Settings.ResumedBy(settings); err != nil {
 			return nil, err
 		}
 	}
 	if s.task, err = newTask(ctx, settings, device, o.Progress); err != nil {
 		return nil, err
 	}
+	if steps := s.task.Settings.Steps; steps < o.LeastSteps {
+		return nil, fmt.Errorf("the run has %d steps, and needs at least %d", steps, o.LeastSteps)
+	}
 	if err := s.open(saved); err != nil {
 		return nil, err
 	}
 	summary, err := s.run(ctx)
 	if err != nil && !errors.Is(err, errHopeless) {
-		err = fmt.Errorf("%w\nthe checkpoint of step %d is safe; go on with --resume --out %s", err, s.savedStep, s.folder.Path)
+		err = &ResumableError{Err: err, Step: s.savedStep, Out: s.folder.Path}
 	}
 	return summary, err
 }
@@ -109,16 +128,4 @@ func (s *session) findCheckpoint() (*checkpoint, error) {
 		say(fmt.Sprintf("%s holds no run to resume, so one starts", s.folder.Path))
 	}
 	return saved, err
-}
-
-// claimUnused takes a folder for a new run.
-func claimUnused(path string) (*Folder, error) {
-	folder, err := Claim(path, DefaultParent)
-	if err != nil {
-		return nil, err
-	}
-	if name := folder.Holds(LogFile, checkpointFile, previousFile, SummaryFile, ReportFile); name != "" {
-		return nil, errors.Join(fmt.Errorf("%s already holds a run (%s); go on with --resume, or choose another --out", path, name), folder.Release())
-	}
-	return folder, nil
 }

@@ -57,7 +57,10 @@ func (s *session) open(saved *checkpoint) error {
 		return err
 	}
 	if s.folder == nil {
-		if s.folder, err = claimUnused(s.options.Out); err != nil {
+		if s.folder, err = Claim(s.options.Out, DefaultParent); err != nil {
+			return err
+		}
+		if err := s.folder.RefuseUsed(); err != nil {
 			return err
 		}
 	}

@@ -60,8 +60,8 @@ func within[T int | float64](flag string, value, most T) error {
 	return fmt.Errorf("--%s is %v; it cannot be negative or above %v", flag, value, most)
 }
 
-// validate checks what can be checked without the data.
-func (s *Settings) validate() error {
+// Validate checks what can be checked without the data.
+func (s *Settings) Validate() error {
 	_, rateErr := s.ownRate()
 	var lengthErr error
 	if s.Steps != 0 && s.Epochs != 0 {
@@ -109,8 +109,8 @@ func (s Settings) flags() map[string]any {
 	return flags
 }
 
-// resumedBy returns the saved settings, if the given ones do not contradict them. Files may have moved.
-func (s Settings) resumedBy(given Settings) (Settings, error) {
+// ResumedBy returns the saved settings, if the given ones do not contradict them. Files may have moved.
+func (s Settings) ResumedBy(given Settings) (Settings, error) {
 	s.Data, s.Config = cmp.Or(given.Data, s.Data), cmp.Or(given.Config, s.Config)
 	saved, flags := s.flags(), given.flags()
 	for _, name := range slices.Sorted(maps.Keys(flags)) {

@@ -1,9 +1,7 @@
 package run
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
 	"strings"
 	"time"
 
@@ -63,12 +61,6 @@ func (c *Course) add(last *chain.Input) {
 	}
 	c.FirstLoss = chain.Known(c.FirstLoss.Or(last.Observation.Loss))
 	c.LargestStepSize, c.LargestBatch = max(c.LargestStepSize, d.StepSize), max(c.LargestBatch, last.Observation.BatchSize)
-}
-
-func (s *Summary) encode(w io.Writer) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(s)
 }
 
 // String is the closing summary for a person.

@@ -1,0 +1,115 @@
+//go:build unix
+
+package run
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/estune/estune/pkg/runlog"
+)
+
+const childVariable = "ESTUNE_TEST_CHILD"
+
+// childJob is a run in a process of its own.
+type childJob struct {
+	Settings        Settings
+	Out             string
+	CheckpointEvery time.Duration
+	// FileBytes, if set, is where every file's disk is full.
+	FileBytes uint64
+}
+
+func TestMain(m *testing.M) {
+	var job childJob
+	if json.Unmarshal([]byte(os.Getenv(childVariable)), &job) != nil {
+		os.Exit(m.Run())
+	}
+	var err error
+	if job.FileBytes > 0 {
+		err = syscall.Setrlimit(syscall.RLIMIT_FSIZE, &syscall.Rlimit{Cur: job.FileBytes, Max: job.FileBytes})
+	}
+	if err == nil {
+		_, err = Train(context.Background(), Options{
+			Settings: job.Settings, Out: job.Out, Resume: true, CheckpointEvery: job.CheckpointEvery, Progress: os.Stdout,
+		})
+	}
+	if err != nil {
+		fmt.Println(err)
+		os.Exit(1)
+	}
+}
+
+func (job childJob) command(t *testing.T) *exec.Cmd {
+	encoded, err := json.Marshal(job)
+	check(t, err)
+	self, err := os.Executable()
+	check(t, err)
+	cmd := exec.CommandContext(t.Context(), self)
+	cmd.Env = append(os.Environ(), childVariable+"="+string(encoded))
+	return cmd
+}
+
+func TestKilledAtFiftyRandomMoments(t *testing.T) {
+	if testing.Short() {
+		t.Skip("starts over 50 processes")
+	}
+	s, unbroken := tinySettings(t), t.TempDir()
+	s.Optimizer, s.Steps = adamw, 600
+	summary := mustTrain(t, Options{Settings: s, Out: unbroken})
+	eachStep(t, summary, func(*runlog.Step) {})
+
+	// With a checkpoint this often, many kills fall inside one. A run that ends is compared, and another begins.
+	job := childJob{Settings: s, Out: t.TempDir(), CheckpointEvery: 3 * time.Millisecond}
+	longest, random := time.Duration(summary.Seconds*float64(time.Second))/3, rand.New(rand.NewPCG(1, 2))
+	for kills := 0; kills < 50; {
+		child := job.command(t)
+		output, err := child.StdoutPipe()
+		check(t, err)
+		check(t, child.Start())
+		said, _ := bufio.NewReader(output).ReadString('\n')
+		timer := time.AfterFunc(time.Duration(random.Int64N(int64(longest))), func() { _ = child.Process.Kill() })
+		err = child.Wait()
+		timer.Stop()
+		switch {
+		case err == nil:
+			wantSameEnd(t, job.Out, unbroken)
+			job.Out = t.TempDir()
+		case child.ProcessState.Exited() || strings.Contains(said, "damaged"):
+			t.Fatalf("after %d kills: %v: %s", kills, err, said)
+		default:
+			kills++
+		}
+	}
+	mustTrain(t, Options{Settings: s, Out: job.Out, Resume: true})
+	wantSameEnd(t, job.Out, unbroken)
+}
+
+func TestAFullDiskDestroysNothing(t *testing.T) {
+	for full, width := range map[string]int{LogFile: 8, checkpointFile: 512} {
+		s, out, unbroken := tinySettings(t), t.TempDir(), t.TempDir()
+		s.Width, s.Steps = width, 200
+		mustTrain(t, Options{Settings: s, Out: unbroken})
+		interruptAt(t, 5, Options{Settings: s, Out: out})
+
+		output, err := childJob{Out: out, CheckpointEvery: time.Millisecond, FileBytes: 60_000}.command(t).CombinedOutput()
+		if said := string(output); err == nil || !strings.Contains(said, full) || !strings.Contains(said, "go on with --resume") {
+			t.Errorf("got %v: %s", err, said)
+		}
+		if partial, _ := filepath.Glob(filepath.Join(out, "*"+partialSuffix)); partial != nil {
+			t.Errorf("%v is left", partial)
+		}
+		mustTrain(t, Options{Out: out, Resume: true})
+		wantSameEnd(t, out, unbroken)
+	}
+}
