@@ -87,13 +87,7 @@ func (f *File) read(root *node) error {
 }
 
 // names lists the plugins that the file may name.
-func (f *File) names() []string {
-	names := recipe.Names()
-	for _, e := range f.externals {
-		names = append(names, e.command.Name)
-	}
-	return names
-}
+func (f *File) names() []string { return append(recipe.Names(), f.Externals()...) }
 
 func (f *File) readChain(chain, without entry) (err error) {
 	if f.without, err = f.readNames(without.value); err != nil {

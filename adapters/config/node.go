@@ -115,7 +115,7 @@ func (n *node) errorf(format string, args ...any) error {
 
 // locate puts the file's path before an error, in the form that editors follow.
 func (f *File) locate(err error) error {
-	if f.path == "" {
+	if err == nil || f.path == "" {
 		return err
 	}
 	if placed := new(placedError); errors.As(err, &placed) {

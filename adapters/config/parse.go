@@ -71,7 +71,9 @@ func parse(source io.Reader) (root *node, err error) {
 
 func at(t *token.Token) *node { return &node{line: t.Position.Line, column: t.Position.Column} }
 
-func (n *node) tooDeep() error { return n.errorf("the nesting is over the limit of %d levels", maxDepth) }
+func (n *node) tooDeep() error {
+	return n.errorf("the nesting is over the limit of %d levels", maxDepth)
+}
 
 func (n *node) tooMany() error {
 	return n.errorf("the file is over the limit of %d keys and values, counting what aliases stand for", maxValues)

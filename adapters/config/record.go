@@ -17,9 +17,7 @@ type record struct {
 // Record describes the chain for runlog.Start.Chain, so that a replay can build it again.
 func (f *File) Record() (json.RawMessage, error) {
 	r := record{Record: f.Options.Record(), Without: f.without}
-	for _, e := range f.externals {
-		r.Others = append(r.Others, e.command.Name)
-	}
+	r.Others = append(r.Others, f.Externals()...)
 	return json.Marshal(r)
 }
 

@@ -9,6 +9,7 @@ import (
 	"unicode"
 
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/settings"
 )
 
@@ -51,11 +52,11 @@ func (f *File) readBuiltin(name string, block entry) error {
 	if err := json.Unmarshal(fmt.Appendf(nil, "{%q:%s}", name, values), &f.Settings); err != nil {
 		return blame(block, err)
 	}
-	built, err := buildBuiltins(recipe.Options{Mode: f.Mode, Builtins: []string{name}, Settings: f.Settings})
+	built, err := buildBuiltin(f.Options, name)
 	if err != nil {
 		return blame(block, err)
 	}
-	return closeAll(built)
+	return closeAll([]chain.Plugin{built})
 }
 
 // settingsJSON checks a plugin's block against the settings that it takes, and returns it as a JSON object.

@@ -2,11 +2,14 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/estune/estune/adapters/config"
+	"github.com/estune/estune/pkg/conformance"
 )
 
 func init() { commands = append(commands, newPluginsCommand) }
@@ -46,5 +49,43 @@ func newPluginsCommand() *cobra.Command {
 	}
 	cmd.PersistentFlags().StringVar(&configPath, "config", "", "a configuration `file`, whose external plugins are started and included")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print a JSON list")
+	cmd.AddCommand(newCheckCommand(&configPath))
 	return cmd
+}
+
+func newCheckCommand(configPath *string) *cobra.Command {
+	return &cobra.Command{
+		Use:   "check [PLUGIN...]",
+		Short: "Run the conformance kit on plugins; by default, on the configuration's external ones",
+		RunE: func(cmd *cobra.Command, names []string) error {
+			file, err := config.Load(*configPath)
+			if err != nil {
+				return err
+			}
+			if len(names) == 0 {
+				names = file.Externals()
+			}
+			if len(names) == 0 {
+				return errors.New("name a plugin, or give a --config with external ones")
+			}
+			var failed []string
+			for _, name := range names {
+				subject, err := file.Subject(name)
+				if err != nil {
+					return err
+				}
+				for _, result := range conformance.Check(subject) {
+					verdict := "ok"
+					if result.Err != nil {
+						verdict, failed = "FAILED: "+result.Err.Error(), append(failed, name)
+					}
+					fmt.Fprintf(cmd.OutOrStdout(), "%s: %s: %s\n", name, result.Check, verdict)
+				}
+			}
+			if failed != nil {
+				return fmt.Errorf("%s failed a check", strings.Join(failed, " and "))
+			}
+			return nil
+		},
+	}
 }
