@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/remote/protocol"
 	"github.com/estune/estune/pkg/settings"
 )
 
@@ -40,8 +41,12 @@ func Serve[S any, P chain.Plugin](build func(S) (P, error)) {
 	}
 	// A job scheduler signals every process of a job, and the host still needs the plugin's state for its last
 	// checkpoint. SIGPIPE follows the host's death, and would leave no time to clean up.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGTERM, syscall.SIGPIPE)
+	signal.Notify(make(chan os.Signal, 1), os.Interrupt, syscall.SIGTERM, syscall.SIGPIPE)
 	go exitWithHost(s)
+	serve(s)
+}
+
+func serve(s protocol.PluginServer) {
 	goplugin.Serve(&goplugin.ServeConfig{
 		HandshakeConfig:  handshake,
 		VersionedPlugins: versions(s),

@@ -3,3 +3,4 @@
 package protocol
 
 //go:generate protoc --go_out=paths=source_relative:. --go-grpc_out=paths=source_relative:. plugin.proto
+//go:generate protoc --proto_path=estune_plugin=. --python_out=../python --pyi_out=../python estune_plugin/plugin.proto
