@@ -3,7 +3,11 @@
 // measured second moments, and Rolling follows one over time.
 package es
 
-import "math"
+import (
+	"math"
+
+	"github.com/estune/estune/pkg/chain"
+)
 
 // Constants are the A, B and C of the model.
 type Constants struct {
@@ -25,6 +29,14 @@ func (c Constants) ForBatch(size float64) Constants {
 
 // Unbounded stands for the upper limit of a constant that the data do not bound.
 const Unbounded = math.MaxFloat64
+
+// Limit is an upper limit as a Value, which is unknown if there is none.
+func Limit(high float64) chain.Value {
+	if high < Unbounded {
+		return chain.Known(high)
+	}
+	return chain.Value{}
+}
 
 // Fit is an estimate of the constants, with a 90% interval for each.
 type Fit struct {

@@ -3,8 +3,6 @@ package es
 import (
 	"math"
 	"slices"
-
-	"github.com/estune/estune/pkg/signals"
 )
 
 // FitMoments fits rows whose Moment is the second moment E‖g‖², so B may be anywhere from 0 up. The rows must be
@@ -137,10 +135,7 @@ func (r *Rolling) Add(row Row) Point {
 		r.fit, _ = r.solver.fitMoments(rows, fStar)
 		r.fitAt = r.count
 	}
-	gap := row.Loss - r.fit.FStar
-	if r.regime = Regime(r.fit.Best.Noise(gap, row.FullGradNormSq), r.fit.Low.Noise(gap, row.FullGradNormSq), r.regime); r.count <= terms {
-		r.regime = signals.RegimeUndetermined
-	}
+	r.regime = r.fit.Regime(row.Loss, row.FullGradNormSq, r.regime)
 	point.Fit, point.Fitted, point.Regime = r.fit, r.fit.SecondMoment(row.Loss, row.FullGradNormSq), r.regime
 	return point
 }

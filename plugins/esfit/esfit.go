@@ -113,7 +113,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	} else if !isMeasured {
 		return nil
 	}
-	out.SetValue(signals.Envelope, bounded(s.Fitted*s.Envelope.Factor()))
+	out.SetValue(signals.Envelope, es.Limit(s.Fitted*s.Envelope.Factor()))
 	return nil
 }
 
@@ -154,20 +154,12 @@ func (p *Plugin) referToFStar(in *chain.Input) es.Fit {
 func publish(fit es.Fit, out *chain.Output) {
 	out.Set(signals.A, fit.Best.A)
 	out.Set(signals.ALow, fit.Low.A)
-	out.SetValue(signals.AHigh, bounded(fit.High.A))
+	out.SetValue(signals.AHigh, es.Limit(fit.High.A))
 	out.Set(signals.B, fit.Low.B)
 	out.Set(signals.BFit, fit.Best.B)
-	out.SetValue(signals.BHigh, bounded(fit.High.B))
+	out.SetValue(signals.BHigh, es.Limit(fit.High.B))
 	out.Set(signals.C, fit.Best.C)
 	out.Set(signals.CLow, fit.Low.C)
-	out.SetValue(signals.CHigh, bounded(fit.High.C))
+	out.SetValue(signals.CHigh, es.Limit(fit.High.C))
 	out.Set(signals.FStar, fit.FStar)
-}
-
-// bounded is unknown for an upper limit that does not exist.
-func bounded(limit float64) chain.Value {
-	if limit < es.Unbounded {
-		return chain.Known(limit)
-	}
-	return chain.Value{}
 }

@@ -69,8 +69,10 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 
 func classify(board *chain.Board, current string) string {
 	read := func(s chain.Number) float64 { return board.Number(s).Or(0) }
-	gap, grad := read(signals.LossMean)-read(signals.FStar), read(signals.FullGradNormSq)
-	best := es.Constants{A: read(signals.A), B: read(signals.BFit), C: read(signals.C)}
-	low := es.Constants{A: read(signals.ALow), B: read(signals.B), C: read(signals.CLow)}
-	return es.Regime(best.Noise(gap, grad), low.Noise(gap, grad), current)
+	fit := es.Fit{
+		Best:  es.Constants{A: read(signals.A), B: read(signals.BFit), C: read(signals.C)},
+		Low:   es.Constants{A: read(signals.ALow), B: read(signals.B), C: read(signals.CLow)},
+		FStar: read(signals.FStar),
+	}
+	return fit.Regime(read(signals.LossMean), read(signals.FullGradNormSq), current)
 }

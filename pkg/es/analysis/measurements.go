@@ -1,0 +1,90 @@
+package analysis
+
+import (
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/estune/estune/pkg/es"
+	"github.com/estune/estune/pkg/table"
+)
+
+// maxRows bounds the rows kept of a file. Past it, neighbours are pooled for the fit and thinned for the checks.
+const maxRows = 1 << 16
+
+// measurements collects measured second moments.
+type measurements struct {
+	given   *float64
+	rows    []es.Row
+	count   int
+	lowest  float64
+	rolling es.Rolling
+	checks  thinned
+}
+
+func newMeasurements(fStar *float64) *measurements {
+	m := &measurements{given: fStar}
+	m.rolling.FStar, _ = chooseFStar(fStar, 0)
+	return m
+}
+
+func (m *measurements) add(loss, fullGradNormSq, secondMoment float64) error {
+	row := es.Row{Loss: loss, FullGradNormSq: fullGradNormSq, Moment: secondMoment, Weight: 1}
+	if secondMoment < 0 {
+		return fmt.Errorf("grad_second_moment is %g, and a mean of squares cannot be negative", secondMoment)
+	} else if !row.IsUsable() {
+		return errors.New("a number is beyond the limit of 1e150")
+	}
+	if m.count++; m.count == 1 || loss < m.lowest {
+		m.lowest = loss
+	}
+	m.checks.add(check{Row: row, bound: m.rolling.Add(row).Bound})
+
+	if n := len(m.rows); n > 0 && m.rows[n-1].Weight < m.rows[0].Weight {
+		m.rows[n-1].Pool(&row)
+		return nil
+	}
+	if len(m.rows) == maxRows {
+		for i := range maxRows / 2 {
+			m.rows[i] = m.rows[2*i]
+			m.rows[i].Pool(&m.rows[2*i+1])
+		}
+		m.rows = m.rows[:maxRows/2]
+	}
+	m.rows = append(m.rows, row)
+	return nil
+}
+
+// fewestRows is the number of constants.
+const fewestRows = 3
+
+func (m *measurements) result() (*Result, error) {
+	if m.count < fewestRows {
+		return nil, fmt.Errorf("three constants need at least %d rows, and the file has %d", fewestRows, m.count)
+	}
+	fStar, source := chooseFStar(m.given, m.lowest)
+	result := &Result{FStarSource: source, Rows: m.count, Method: methodPlain}
+	if m.lowest < fStar {
+		result.Notes = append(result.Notes, fmt.Sprintf("the smallest loss, %g, is under the given f*", m.lowest))
+	}
+	fit, instrumented := es.FitMoments(m.rows, fStar)
+	if instrumented {
+		result.Method = methodInstrumented
+	}
+	result.finish(fit, m.checks.kept)
+	return result, nil
+}
+
+func readTable(r io.Reader, fStar *float64) (*Result, error) {
+	m := newMeasurements(fStar)
+	summary, err := table.Read(r, []string{"loss", "full_grad_norm_sq", "grad_second_moment"},
+		func(values []float64) error { return m.add(values[0], values[1], values[2]) })
+	if err != nil {
+		return nil, err
+	}
+	result, err := m.result()
+	if err == nil {
+		result.Notes = append(summary.Notes, result.Notes...)
+	}
+	return result, err
+}
