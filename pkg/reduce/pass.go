@@ -133,35 +133,40 @@ func (p *pass[T]) do(task, thread int) {
 	p.results[task] = result
 }
 
-// addRows adds the rows [first, end) from a column on, four at a time, and returns their weighted squared norms' sum.
+// addRows adds the rows [first, end) from a column on, and returns the weighted sum of their squared norms. It takes
+// four at a time, one from each quarter, so that even short rows are read as four long streams.
 func (p *pass[T]) addRows(sum, squares []float64, column, first, end int) (normSq float64) {
 	var rows [4][]T
+	var norms [4]float64
 	weights := [4]float64{1, 1, 1, 1}
-	for ; first < end; first += len(rows) {
-		n := min(len(rows), end-first)
-		for i := range n {
-			rows[i] = p.Grads[first+i][column : column+len(sum)]
-			if p.Weights != nil {
-				weights[i] = float64(p.Weights[first+i])
-			}
+	take := func(slot, row int) {
+		if rows[slot] = p.Grads[row][column : column+len(sum)]; p.Weights != nil {
+			weights[slot] = float64(p.Weights[row])
 		}
-		var norms [4]float64
-		if n == len(rows) {
-			addFourRows(sum, &rows, &weights, &norms)
-		} else {
-			for i := range n {
-				norms[i] = addRow(sum, rows[i], weights[i])
-			}
+	}
+	addSquare := func(slot, row int) {
+		factor := weights[slot] * weights[slot]
+		if p.Discounts != nil {
+			factor *= p.Discounts[row]
 		}
-		for i, w := range weights[:n] {
-			if w *= w; p.Discounts != nil {
-				w *= p.Discounts[first+i]
-			}
-			normSq += float64(w * norms[i])
-			if len(squares) > 0 {
-				addSquares(squares, rows[i], w/float64(p.Samples))
-			}
+		if normSq += float64(factor * norms[slot]); len(squares) > 0 {
+			addSquares(squares, rows[slot], factor/float64(p.Samples))
 		}
+	}
+	quarter := (end - first) / len(rows)
+	for row := first; row < first+quarter; row++ {
+		for slot := range rows {
+			take(slot, row+slot*quarter)
+		}
+		addFourRows(sum, &rows, &weights, &norms)
+		for slot := range rows {
+			addSquare(slot, row+slot*quarter)
+		}
+	}
+	for row := first + len(rows)*quarter; row < end; row++ {
+		take(0, row)
+		norms[0] = addRow(sum, rows[0], weights[0])
+		addSquare(0, row)
 	}
 	return normSq
 }
