@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -18,8 +19,10 @@ func newReportCommand() *cobra.Command {
 		Use:   "report LOG...",
 		Short: "Explain one run, or compare several, in one HTML file",
 		Long:  "Explain one run, or compare several, in one HTML file. A LOG is a run.jsonl or a run's folder.",
-		Args:  cobra.MinimumNArgs(1),
 		RunE: func(cmd *cobra.Command, logs []string) error {
+			if len(logs) == 0 {
+				return errors.New("name at least one run.jsonl or run's folder; see 'estune report --help'")
+			}
 			var r report.Report
 			for _, log := range logs {
 				if err := r.ReadFile(log); err != nil {

@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 	"strconv"
+
+	"github.com/estune/estune/pkg/signals"
 )
 
 // style says how a trace is drawn. Its text is a class of page.css.
@@ -149,6 +151,7 @@ func (p *plot) addShading(pen *pen, ch *chart) {
 				p.Legend = append(p.Legend, trace{Label: regime, Style: "shade", Colour: regime})
 			}
 		}
+		p.Legend = append(p.Legend, trace{Label: signals.RegimeUndetermined, Style: "blank"})
 	}
 	if ch.marked != nil {
 		pen.spans(ch.marked, p.Bottom-6, 0)

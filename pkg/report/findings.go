@@ -130,9 +130,11 @@ func (r *run) batchFinding() finding {
 	}
 	scale, batch := max(0, noise.lateMedian()), float64(r.lastBatch)
 	updates := (batch + scale/2) / (batch + scale)
-	f := finding{Lead: "A larger batch would help little."}
-	if scale > batch {
+	f := finding{Lead: "A larger batch would trade samples for updates."}
+	if scale >= 2*batch {
 		f.Lead = "A larger batch would help."
+	} else if scale <= batch/2 {
+		f.Lead = "A larger batch would not help."
 	}
 	f.Detail = fmt.Sprintf("Near the end the noise scale was %s samples and the batch %s", rounded(scale), whole(int64(r.lastBatch)))
 	if r.firstBatch > 0 && r.lastBatch >= 2*r.firstBatch {

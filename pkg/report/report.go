@@ -6,6 +6,7 @@ package report
 
 import (
 	"bytes"
+	"cmp"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/natefinch/atomic"
 )
@@ -35,8 +37,6 @@ var (
 // Report holds what its page needs of the runs read so far. The zero Report is empty.
 type Report struct {
 	runs []*run
-	// files are the logs that were read, which WriteFile must not replace.
-	files []os.FileInfo
 }
 
 // WriteFile writes the report of the logs to path. A log is a file, or a run's folder.
@@ -60,18 +60,13 @@ func (r *Report) ReadFile(path string) error {
 		return err
 	}
 	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return err
-	}
-	name := info.Name()
+	name := filepath.Base(path)
 	if absolute, err := filepath.Abs(path); err == nil && name == logName {
 		name = filepath.Base(filepath.Dir(absolute))
 	}
 	if err := r.Read(file, name); err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}
-	r.files = append(r.files, info)
 	return nil
 }
 
@@ -84,21 +79,24 @@ func (r *Report) Read(log io.Reader, name string) error {
 	return err
 }
 
-// WriteFile writes the page to path, whole or not at all.
+// WriteFile writes the page to path, whole or not at all. It replaces only an HTML file, so that a slip cannot cost a log.
 func (r *Report) WriteFile(path string) error {
-	if target, err := os.Stat(path); err == nil {
-		for _, log := range r.files {
-			if os.SameFile(target, log) {
-				return fmt.Errorf("%s is one of the logs, and the report would replace it", path)
-			}
-		}
+	if _, err := os.Stat(path); err == nil && !strings.HasPrefix(strings.ToLower(filepath.Ext(path)), ".htm") {
+		return fmt.Errorf("%s exists and is not an .html file, so the report does not replace it", path)
 	}
 	var page bytes.Buffer
 	if err := r.Write(&page); err != nil {
 		return err
 	}
-	if err := atomic.WriteFile(path, &page); err != nil {
-		return fmt.Errorf("writing %s: %w", path, err)
+	// atomic.WriteFile would leave a new file readable by its owner alone.
+	partial := fmt.Sprintf("%s.%d.partial", path, os.Getpid())
+	defer os.Remove(partial)
+	err := os.WriteFile(partial, page.Bytes(), 0o666)
+	if err == nil {
+		err = atomic.ReplaceFile(partial, path)
+	}
+	if err != nil {
+		return fmt.Errorf("writing %s: %w", path, cmp.Or(errors.Unwrap(err), err))
 	}
 	return nil
 }
