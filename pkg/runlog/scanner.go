@@ -2,9 +2,11 @@ package runlog
 
 import (
 	"bytes"
+	"encoding/binary"
 	"encoding/json"
 	"iter"
 	"math"
+	"math/bits"
 	"strconv"
 
 	"github.com/estune/estune/pkg/chain"
@@ -16,6 +18,8 @@ type scanner struct {
 	text   []byte
 	at     int
 	failed bool
+	// plain says that the text is known to have no backslash.
+	plain bool
 }
 
 func (s *scanner) fail() { s.at, s.failed = len(s.text), true }
@@ -74,6 +78,12 @@ func (s *scanner) more(closer byte) bool {
 // quoted returns a string with its quotes, and whether it has escapes.
 func (s *scanner) quoted() (raw []byte, escaped bool) {
 	s.expect('"')
+	if s.plain && !s.failed {
+		if n := bytes.IndexByte(s.text[s.at:], '"'); n >= 0 {
+			raw, s.at = s.text[s.at-1:s.at+n+1], s.at+n+1
+			return raw, false
+		}
+	}
 	for i := s.at; i < len(s.text); i++ {
 		switch s.text[i] {
 		case '\\':
@@ -117,6 +127,16 @@ var endsWord = [256]bool{',': true, '}': true, ']': true, ' ': true, '\t': true,
 func (s *scanner) word() []byte {
 	s.peek()
 	start, end := s.at, s.at
+	// Digits, the point and the minus sign lie in 0x2d to 0x3f, where no byte ends a word. They are passed 8 at a time.
+	const ones = 0x0101010101010101
+	for end+8 <= len(s.text) {
+		eight := binary.LittleEndian.Uint64(s.text[end:])
+		if others := (eight | eight<<1 | ^(eight + (0x80-0x2d)*ones)) & (0x80 * ones); others != 0 {
+			end += bits.TrailingZeros64(others) / 8
+			break
+		}
+		end += 8
+	}
 	for end < len(s.text) && !endsWord[s.text[end]] {
 		end++
 	}
@@ -128,7 +148,9 @@ func (s *scanner) word() []byte {
 
 // value returns the next value as it is written. It counts brackets, so depth costs it nothing.
 func (s *scanner) value() []byte {
-	s.peek()
+	if c := s.peek(); !endsWord[c] {
+		return s.word()
+	}
 	start := s.at
 	for depth := 0; !s.failed; {
 		switch c := s.peek(); {
@@ -152,8 +174,10 @@ func (s *scanner) value() []byte {
 	return s.text[start:s.at]
 }
 
-func (s *scanner) float() float64 {
-	x, err := strconv.ParseFloat(string(s.word()), 64)
+func (s *scanner) float() float64 { return s.asFloat(s.word()) }
+
+func (s *scanner) asFloat(word []byte) float64 {
+	x, err := strconv.ParseFloat(string(word), 64)
 	if err != nil || !(math.Abs(x) <= math.MaxFloat64) {
 		s.fail()
 		return 0

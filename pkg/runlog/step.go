@@ -33,7 +33,7 @@ type column struct {
 var errTooManySignals = fmt.Errorf("the log has more than %d distinct signals", MaxSignals)
 
 func (p *stepParser) parse(event string, line []byte) (Record, error) {
-	s := scanner{text: line}
+	s := scanner{text: line, plain: bytes.IndexByte(line, '\\') < 0}
 	in := &p.step.Input
 	previous, d := in.Decision, &in.Decision
 	*d, in.Observation, in.Noise = chain.Decision{Skip: event == EventSkippedStep}, chain.Observation{}, chain.NoiseSample{}
@@ -179,7 +179,7 @@ func (p *stepParser) store(c *column) bool {
 		if _, ok := c.signal.(chain.Number); !ok {
 			c.signal = chain.NewNumber(name)
 		}
-		reading.Number = chain.Known(s.float())
+		reading.Number = chain.Known(s.asFloat(c.written))
 	}
 	if reading.Signal = c.signal; c.signal != nil {
 		p.step.Signals.Put(reading)
