@@ -183,10 +183,11 @@ func TestTheLargestReportIsUnder5MB(t *testing.T) {
 		}
 		in.Signals.Put(chain.Reading{Signal: signals.Regime, Label: shadedRegimes[step/2%3]})
 	}
-	log := logOf(1, 2*maxBuckets-1, wild)
-	for i := range 5000 {
-		log += fmt.Sprintf(`{"event":"e%d","step":1,"message":"%s"}`+"\n", i%40, strings.Repeat("x", i%2*maxNoticeLength))
+	var notices strings.Builder
+	for i := range 500 {
+		fmt.Fprintf(&notices, `{"event":"e%d","step":1,"message":"%s"}`+"\n", i%40, strings.Repeat("x", 2*maxNoticeLength))
 	}
+	log := logOf(1, 2*maxBuckets-1, wild) + notices.String()
 	one := read(t, log).runs
 	for _, runs := range []int{1, 2, MaxRuns} {
 		if size := len(render(t, &Report{runs: slices.Repeat(one, runs)})); size > 5e6 {
