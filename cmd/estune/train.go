@@ -9,6 +9,7 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/estune/estune/adapters/gomlx/data"
 	training "github.com/estune/estune/adapters/gomlx/run"
@@ -67,20 +68,24 @@ func settingsFlags(cmd *cobra.Command, s *training.Settings) (settle func() erro
 	flags.Float64Var(&s.Epochs, "epochs", 0, "the run's length, in passes over the data")
 	seed := flags.Int64("seed", 1, "the seed of the weights, the batches and the augmentation")
 	flags.StringVar(&s.Config, "config", "", "a configuration `file` for the chain of plugins")
-	return func() error {
-		// In Settings, 0 means that a flag was not given.
-		for _, name := range []string{"width", "batch", "steps", "epochs", "measurements", "draws", "seeds"} {
-			if flags.Changed(name) && flags.Lookup(name).Value.String() == "0" {
-				return fmt.Errorf("--%s must be above 0", name)
+	return func() (err error) {
+		// In the options, a zero value means that a flag was not given.
+		flags.Visit(func(flag *pflag.Flag) {
+			switch value := flag.Value.String(); {
+			case value == "":
+				err = fmt.Errorf("--%s is empty", flag.Name)
+			case flag.Name == "seed" || flag.Name == "weight-decay" || flag.Value.Type() == "string":
+			case value == "0" || value == "0s" || value[0] == '-':
+				err = fmt.Errorf("--%s is %s; it must be above 0", flag.Name, value)
 			}
-		}
+		})
 		if flags.Changed("weight-decay") {
 			s.WeightDecay = weightDecay
 		}
 		if flags.Changed("seed") {
 			s.Seed = seed
 		}
-		return nil
+		return err
 	}
 }
 

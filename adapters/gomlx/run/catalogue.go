@@ -42,6 +42,9 @@ var presets = map[string]preset{
 	transformer: {width: 64, batch: 16, steps: 1000, epochs: 1, optimizer: adamw},
 }
 
+// maxWidths stop at some hundred million parameters.
+var maxWidths = map[string]int{mlp: 1 << 16, cnn: 2048, resnet18: 512, transformer: 4096}
+
 // acceleratedResNet is the usual recipe, which would take the go backend more than half a day on CIFAR-100.
 var acceleratedResNet = preset{width: 64, batch: 128, epochs: 40, optimizer: momentum}
 
@@ -82,6 +85,8 @@ func newModel(name string, width int, set *data.Set) (models.Fn, error) {
 		return nil, fmt.Errorf("--model %s reads pictures, and %s is a text; use --model %s", name, set.Name, transformer)
 	case name == linear && width != 0:
 		return nil, fmt.Errorf("--model %s has no --width", name)
+	case width > maxWidths[name]:
+		return nil, fmt.Errorf("--width is %d; for %s it can be at most %d", width, name, maxWidths[name])
 	case name == transformer && width%heads != 0:
 		return nil, fmt.Errorf("--width is %d; the transformer's %d heads need a multiple of %[2]d", width, heads)
 	case name == cnn && min(images.Height, images.Width) < pooled:

@@ -7,6 +7,7 @@ import (
 	"github.com/estune/estune/adapters/config"
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/schedule"
+	"github.com/estune/estune/plugins/tensorboard"
 )
 
 // chainConfig reads the configuration file, if there is one, and puts the flags over it. It starts no plugin.
@@ -25,4 +26,12 @@ func chainConfig(s *Settings) (*config.File, error) {
 	}
 	file.Settings.StepSize.Schedule = cmp.Or(s.Schedule, file.Settings.StepSize.Schedule)
 	return file, nil
+}
+
+// addTensorBoard leaves a folder that the file names as it is.
+func addTensorBoard(file *config.File, folder string) {
+	file.Settings.TensorBoard.Dir = cmp.Or(file.Settings.TensorBoard.Dir, folder)
+	if file.Builtins != nil {
+		file.Builtins = append(file.Builtins, tensorboard.Name)
+	}
 }

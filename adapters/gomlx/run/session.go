@@ -14,6 +14,7 @@ import (
 	"github.com/estune/estune/adapters/gomlx/sampled"
 	"github.com/estune/estune/pkg/runlog"
 	"github.com/estune/estune/pkg/sampler"
+	"github.com/estune/estune/plugins/tensorboard"
 )
 
 // position is how far a run has come.
@@ -88,6 +89,9 @@ func (s *session) buildTrainer(plan *config.File) (err error) {
 	s.log = new(logFile)
 	s.logger = zerolog.New(s.log)
 	plan.Logger = &s.logger
+	if s.options.TensorBoard || s.options.Resume && s.folder.Holds(tensorboard.Name) != "" {
+		addTensorBoard(plan, s.folder.File(tensorboard.Name))
+	}
 	tuner, err := plan.NewChain()
 	if err != nil {
 		return err

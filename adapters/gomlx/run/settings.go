@@ -19,7 +19,6 @@ const AutoRate = "auto"
 
 // Limits on the settings, far above real use.
 const (
-	maxWidth = 1 << 14
 	maxBatch = 1 << 20
 	maxSteps = math.MaxInt32
 )
@@ -72,7 +71,7 @@ func (s *Settings) Validate() error {
 		oneOf("optimizer", s.Optimizer, Optimizers()),
 		oneOf("schedule", s.Schedule, schedule.Kinds()),
 		oneOf("sampler", s.Sampler, sampler.Kinds()),
-		within("width", s.Width, maxWidth),
+		within("width", s.Width, math.MaxInt32),
 		within("batch", s.Batch, maxBatch),
 		within("steps", s.Steps, maxSteps),
 		within("epochs", s.Epochs, maxSteps),

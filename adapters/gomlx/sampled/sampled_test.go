@@ -116,7 +116,7 @@ func TestNoiseThroughTheDropInIsUnbiased(t *testing.T) {
 	for source, c := range map[string]struct {
 		measure chain.Measure
 		parts   int
-	}{"probes": {chain.MeasureProbe, 1}, "parts": {0, 2}} {
+	}{"probes": {chain.MeasureProbe, 1}, "parts": {0, 2}, "samples": {chain.MeasureNoise, 1}} {
 		for name, s := range samplers(t) {
 			tuner, _ := chain.New(asker{c.measure})
 			trainer := gomlx.NewTrainer(device, model.NewStore(), linearModel, weightedMean, gomlx.Momentum{}, nil, nil, gomlx.Options{Chain: tuner})
