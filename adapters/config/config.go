@@ -42,21 +42,19 @@ type external struct {
 }
 
 // Load reads a configuration file in YAML or JSON. The empty path gives the defaults.
-func Load(path string) (*File, error) {
+func Load(path string) (*File, error) { return (&File{}).load(path) }
+
+// load reads a file over what f already holds.
+func (f *File) load(path string) (*File, error) {
 	if path == "" {
-		return &File{}, nil
+		return f, nil
 	}
 	source, err := os.Open(path)
 	if err != nil {
 		return nil, fmt.Errorf("reading the configuration: %w", err)
 	}
 	defer source.Close()
-	return Read(source, path)
-}
-
-// Read reads a configuration. The path stands in messages, and its folder is where external plugins run.
-func Read(source io.Reader, path string) (*File, error) {
-	f := &File{path: path}
+	f.path = path
 	root, err := parse(source)
 	if err == nil {
 		err = f.read(root)
@@ -90,6 +88,9 @@ func (f *File) read(root *node) error {
 func (f *File) names() []string { return append(recipe.Names(), f.Externals()...) }
 
 func (f *File) readChain(chain, without entry) (err error) {
+	if chain.value.isEmpty() && without.value.isEmpty() {
+		return nil
+	}
 	if f.without, err = f.readNames(without.value); err != nil {
 		return err
 	}

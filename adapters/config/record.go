@@ -21,13 +21,17 @@ func (f *File) Record() (json.RawMessage, error) {
 	return json.Marshal(r)
 }
 
-// FromRecord is the inverse of Record for the built-in plugins. It also names those that it had to leave out.
-func FromRecord(data json.RawMessage) (f *File, others []string, err error) {
+// FromRecord is the inverse of Record for the built-in plugins, and also names the others. If there is a path, the
+// keys of that file replace the record's.
+func FromRecord(data json.RawMessage, path string) (f *File, others []string, err error) {
 	var r record
-	decoder := json.NewDecoder(bytes.NewReader(data))
-	decoder.DisallowUnknownFields()
-	if err := decoder.Decode(&r); err != nil {
-		return nil, nil, fmt.Errorf("the log describes a chain that this release cannot build: %w", err)
+	if data != nil {
+		decoder := json.NewDecoder(bytes.NewReader(data))
+		decoder.DisallowUnknownFields()
+		if err := decoder.Decode(&r); err != nil {
+			return nil, nil, fmt.Errorf("the log describes a chain that this release cannot build: %w", err)
+		}
 	}
-	return &File{Options: r.Options(), without: r.Without}, r.Others, nil
+	f, err = (&File{Options: r.Options(), without: r.Without}).load(path)
+	return f, r.Others, err
 }
