@@ -24,10 +24,8 @@ func newReportCommand() *cobra.Command {
 				return errors.New("name at least one run.jsonl or run's folder; see 'estune report --help'")
 			}
 			var r report.Report
-			for _, log := range logs {
-				if err := r.ReadFile(log); err != nil {
-					return err
-				}
+			if err := r.ReadFiles(logs...); err != nil {
+				return err
 			}
 			if out == "-" {
 				return r.Write(cmd.OutOrStdout())

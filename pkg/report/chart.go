@@ -38,7 +38,7 @@ type trace struct {
 type chart struct {
 	title, caption string
 	traces         []trace
-	// alwaysLog asks for a logarithmic axis even if some values are 0. Otherwise it takes positive values of wide range.
+	// alwaysLog asks for a logarithmic axis whatever the range. Otherwise that is for a wide range with nothing negative.
 	alwaysLog bool
 	percent   bool
 	// reference is a value to draw a rule at, if not 0.
@@ -106,7 +106,9 @@ func (c canvas) draw(ch chart) plot {
 	}
 	pen := &pen{canvas: c, x: newAxis(0, max(c.end, 1), false, 0), y: ch.valueAxis()}
 	for _, x := range pen.x.ticks() {
-		if x == math.Trunc(x) {
+		if x >= 1e3 && x < 1e4 && c.end >= 1e4 {
+			p.XTicks = append(p.XTicks, tick{pen.left(x), tickLabel(x/1e3) + "k"})
+		} else if x == math.Trunc(x) {
 			p.XTicks = append(p.XTicks, tick{pen.left(x), tickLabel(x)})
 		}
 	}

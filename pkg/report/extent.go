@@ -60,8 +60,7 @@ func (ch *chart) valueAxis() axis {
 	if ch.reference != 0 {
 		main.low, main.high = min(main.low, ch.reference), max(main.high, ch.reference)
 	}
-	wide := main.low > 0 && main.high > logRatio*main.low
-	if ch.percent || len(main.positive) == 0 || !(wide || ch.alwaysLog) {
+	if ch.percent || len(main.positive) == 0 || (!ch.alwaysLog && (main.low < 0 || main.high < logRatio*main.positive[0])) {
 		reach := linearReach * max(math.Abs(main.low), math.Abs(main.high))
 		if reach == 0 {
 			reach = hugeValue

@@ -47,6 +47,9 @@ func (r *run) outcome() finding {
 		Lead:   fmt.Sprintf("The training loss went from %s to %s.", rounded(first), rounded(last)),
 		Detail: fmt.Sprintf("That took %s on %s", counted(r.reached.step, "update"), counted(r.reached.samples, "sample")),
 	}
+	if last > first {
+		f.Lead, f.Trouble = strings.Replace(f.Lead, "went", "rose", 1), true
+	}
 	if !r.testAccuracy.isEmpty() {
 		f.Detail += ", and test accuracy ended at " + accuracy(r.testAccuracy.tail(0)[0].mean)
 	}

@@ -11,9 +11,9 @@ import (
 
 // page is what page.html shows.
 type page struct {
-	Title   string
-	Style   template.CSS
-	Several bool
+	Title, Preface string
+	Style          template.CSS
+	Several        bool
 	// Overview plots all runs together.
 	Overview row
 	Runs     []runView

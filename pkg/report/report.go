@@ -36,22 +36,32 @@ var (
 
 // Report holds what its page needs of the runs read so far. The zero Report is empty.
 type Report struct {
+	// Title replaces the one made from the runs, and Preface is plain text that comes before the plots, line for line.
+	Title, Preface string
+
 	runs []*run
 }
 
 // WriteFile writes the report of the logs to path. A log is a file, or a run's folder.
 func WriteFile(path string, logs ...string) error {
 	var r Report
-	for _, log := range logs {
-		if err := r.ReadFile(log); err != nil {
-			return err
-		}
+	if err := r.ReadFiles(logs...); err != nil {
+		return err
 	}
 	return r.WriteFile(path)
 }
 
-// ReadFile adds the log at path, which is a file or a run's folder.
-func (r *Report) ReadFile(path string) error {
+// ReadFiles adds logs, each of which is a file or a run's folder.
+func (r *Report) ReadFiles(logs ...string) error {
+	for _, log := range logs {
+		if err := r.readFile(log); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *Report) readFile(path string) error {
 	if info, err := os.Stat(path); err == nil && info.IsDir() {
 		path = filepath.Join(path, logName)
 	}
@@ -110,7 +120,9 @@ func (r *Report) Write(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	return layout.Execute(w, newPage(r.runs))
+	p := newPage(r.runs)
+	p.Title, p.Preface = cmp.Or(r.Title, p.Title), r.Preface
+	return layout.Execute(w, p)
 }
 
 // Summary returns the sentences with which the page opens, as plain text.

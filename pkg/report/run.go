@@ -93,7 +93,7 @@ func readRuns(log io.Reader, source string, limit int) ([]*run, error) {
 	}
 	r.cutOff = reader.CutOff()
 	if len(runs) == 1 && r.loss.isEmpty() && r.fullLoss.isEmpty() && r.skipped == 0 {
-		return nil, errors.Join(errors.New("it has no step and no measurement; a report is made from a run.jsonl"), r.damage)
+		return nil, errors.Join(errors.New("it has no step and no measurement; a report is made from a run.jsonl, with one JSON object a line"), r.damage)
 	}
 	return runs, nil
 }

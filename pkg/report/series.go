@@ -101,10 +101,10 @@ func (s *series) lateMean() float64 {
 	return all.mean
 }
 
-// lateMedian is the median over the last fiftieth of the run, for quantities with wild values.
+// lateMedian is the median over the last fiftieth of the run or its last five values, for quantities with wild values.
 func (s *series) lateMedian() float64 {
 	var means []float64
-	for _, b := range s.tail(0.02) {
+	for _, b := range s.buckets[max(0, len(s.buckets)-max(5, len(s.buckets)/50)):] {
 		means = append(means, b.mean)
 	}
 	slices.Sort(means)

@@ -108,8 +108,8 @@ func (r *Reader) read() (Record, error) {
 		if err != nil {
 			return Record{}, err
 		}
-		// Joining files that each begin with a byte order mark leaves one at the start of a line.
-		line = bytes.TrimPrefix(line, []byte("\ufeff"))
+		// What comes before the object may be a container's timestamp, a progress bar or a joined file's byte order mark.
+		line = line[max(0, bytes.IndexByte(line, '{')):]
 		record, err := r.parse(line)
 		var later laterFormat
 		switch {
@@ -170,23 +170,28 @@ func (r *Reader) parse(line []byte) (Record, error) {
 	case EventSkippedStep:
 		return r.steps.parse(EventSkippedStep, line)
 	}
-	return parseRare(string(event), line)
+	return r.parseRare(string(event), line)
 }
 
 // parseRare reads any event but a step. The caller's own code may use the same names, so each is known by a field.
-func parseRare(event string, line []byte) (Record, error) {
-	fields := map[string]bool{}
+func (r *Reader) parseRare(event string, line []byte) (Record, error) {
+	fields := map[string]json.RawMessage{}
+	has := func(key string) bool { return fields[key] != nil }
 	var format int64
 	s := scanner{text: line}
 	for key := range s.members() {
 		if c := s.peek(); string(key) == "format" && c >= '0' && c <= '9' {
 			format = s.count()
-		} else {
-			fields[string(key)] = string(s.value()) != "null"
+		} else if value := s.value(); string(value) != "null" {
+			fields[string(key)] = bytes.TrimSuffix(value, []byte(".0"))
 		}
 	}
-	if s.failed || s.peek() != 0 {
-		return Record{}, errIncomplete
+	line, err := json.Marshal(fields)
+	if s.failed || s.peek() != 0 || err != nil {
+		if has("step") || format > 0 || !r.lines.Ended() {
+			return Record{}, errIncomplete
+		}
+		return Record{}, nil
 	}
 	record := Record{Event: event}
 	var target any
@@ -196,15 +201,15 @@ func parseRare(event string, line []byte) (Record, error) {
 			return Record{}, err
 		}
 		target = &record.Start
-	case !fields["step"]:
+	case !has("step"):
 		return Record{}, nil
-	case event == EventMeasurement && fields["loss"] && fields["full_grad_norm_sq"] && fields["grad_second_moment"]:
+	case event == EventMeasurement && has("loss") && has("full_grad_norm_sq") && has("grad_second_moment"):
 		target = &record.Measurement
-	case event == EventEval && (fields["train_loss"] || fields["test_loss"] || fields["test_accuracy"]):
+	case event == EventEval && (has("train_loss") || has("test_loss") || has("test_accuracy")):
 		target = &record.Eval
-	case event == EventEnd && fields["samples"]:
+	case event == EventEnd && has("samples"):
 		target = &record.End
-	case fields["message"]:
+	case has("message"):
 		if json.Unmarshal(line, &record.Notice) != nil {
 			return Record{}, nil
 		}

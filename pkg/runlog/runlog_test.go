@@ -7,7 +7,9 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"os"
 	"reflect"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -159,6 +161,7 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 {"event":7}
 {'event': 'a Python dict'}
 [1, 2]
+{"event":"login"} took 3 ms
 `
 	for name, text := range map[string]string{
 		"BOM":                "\ufeff" + clean,
@@ -167,6 +170,8 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 		"CR":                 strings.ReplaceAll(clean, "\n", "\r"),
 		"blank lines":        strings.ReplaceAll(clean, "\n", "\n\n \t\n"),
 		"spaces":             strings.NewReplacer(`":`, `" : `, `,"`, ` , "`).Replace(clean[strings.Index(clean, "\n"):]),
+		"a prefix":           strings.ReplaceAll(clean, `{"level"`, `2027-01-02T08:00:00Z {"level"`),
+		"counts as floats":   regexp.MustCompile(`"(step|samples|format)":\d+`).ReplaceAllString(clean, "$0.0"),
 		"foreign lines":      strings.ReplaceAll(clean, "\n", "\n"+foreign),
 		"no last line break": strings.TrimSuffix(clean, "\n"),
 	} {
@@ -269,5 +274,37 @@ func TestAFirstStepStandsInForAMissingStart(t *testing.T) {
 	}
 	if want := `[start {} step start {"mode":"guard"} step]`; fmt.Sprint(got) != want {
 		t.Errorf("read %v, want %s", got, want)
+	}
+}
+
+// The file holds lines of a real run. Every later release must read it.
+func TestALogOfFormat1(t *testing.T) {
+	log, err := os.ReadFile("testdata/format1.jsonl")
+	if err != nil {
+		t.Fatal(err)
+	}
+	var events []string
+	for record, err := range runlog.NewReader(bytes.NewReader(log)).All() {
+		if events = append(events, record.Event); err != nil {
+			t.Fatal(err)
+		}
+		if record.Step == nil {
+			continue
+		}
+		var want struct {
+			Observation chain.Observation
+			StepSize    float64     `json:"step_size"`
+			StepCap     chain.Value `json:"step_cap"`
+		}
+		if err := json.Unmarshal(bytes.Split(log, []byte("\n"))[record.Line-1], &want); err != nil {
+			t.Fatal(err)
+		}
+		s := record.Step
+		if !reflect.DeepEqual(s.Observation, want.Observation) || s.Decision.StepSize != want.StepSize || s.Signals.Number(chain.NewNumber("step_cap")) != want.StepCap {
+			t.Errorf("line %d: read %s", record.Line, describeStep(&s.Input))
+		}
+	}
+	if want := "[start step step step batch_change eval end]"; fmt.Sprint(events) != want {
+		t.Errorf("read %v, want %s", events, want)
 	}
 }

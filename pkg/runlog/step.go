@@ -104,7 +104,7 @@ func (p *stepParser) parse(event string, line []byte) (Record, error) {
 		if isForeignStep(line) {
 			return Record{}, nil
 		}
-		return Record{}, fmt.Errorf("its step cannot be read at or after %.40q", field)
+		return Record{}, fmt.Errorf("the step breaks off or has a value of the wrong kind, at or just after %.40q", field)
 	case !stepSize.IsKnown() && !p.step.Observed:
 		return Record{}, nil
 	case in.Step < 1 || batchSize < 1 || !stepSize.IsKnown() || (!loss.IsKnown() && !d.Skip):
