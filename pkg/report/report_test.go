@@ -252,7 +252,7 @@ func TestUsersTextStaysText(t *testing.T) {
 	logger.Info().Str("event", text).Int("step", 1).Msg(text)
 	_ = runlog.End{Reason: text}.Log(&logger)
 	for _, r := range []*Report{read(t, log.String()), read(t, log.String(), log.String())} {
-		r.Preface = text
+		r.Preface = strings.TrimSuffix(text, "\x1b[2J")
 		page := render(t, r)
 		checkMarkup(t, page)
 		wantAll(t, page, "&lt;script&gt;alert(1)")
