@@ -146,7 +146,7 @@ func Run(ctx context.Context, o Options) (_ *Verdict, err error) {
 	}
 	verdict := judge(arms, window(p.Design.Measurements))
 	verdict.Folder = folder.Path
-	return verdict, errors.Join(folder.WriteJSON(verdictFile, verdict), folder.WriteReport(logs...))
+	return verdict, errors.Join(folder.WriteJSON(verdictFile, verdict), verdict.writeReport(folder, logs))
 }
 
 func resumeHint(err error, folder *run.Folder) error {

@@ -6,6 +6,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/estune/estune/adapters/gomlx/run"
+	"github.com/estune/estune/pkg/report"
 	"github.com/estune/estune/pkg/sampler"
 )
 
@@ -45,6 +46,19 @@ func judge(arms []arm, window int) *Verdict {
 
 // String is the verdict for a person.
 func (v *Verdict) String() string {
+	return fmt.Sprintf("%s%s, %s and the runs are in %s\n", v.findings(), run.ReportFile, verdictFile, v.Folder)
+}
+
+// writeReport writes the report of the logs, with the verdict at its top.
+func (v *Verdict) writeReport(folder *run.Folder, logs []string) error {
+	page := report.Report{Title: "Noise study", Preface: v.findings()}
+	if err := page.ReadFiles(logs...); err != nil {
+		return err
+	}
+	return page.WriteFile(folder.File(run.ReportFile))
+}
+
+func (v *Verdict) findings() string {
 	var text strings.Builder
 	table := func(header string, row func(i int) string) {
 		w := tabwriter.NewWriter(&text, 0, 0, 3, ' ', 0)
@@ -76,7 +90,7 @@ func (v *Verdict) String() string {
 	})
 	text.WriteString("   It holds if the 90% interval of the share of (B−1)·G in the noise is under a half at first, and then over.\n")
 
-	fmt.Fprintf(&text, "\nA limit cut the step in %d of %d updates.\n%s, %s and the runs are in %s\n", v.Limited, v.Updates, run.ReportFile, verdictFile, v.Folder)
+	fmt.Fprintf(&text, "\nA limit cut the step in %d of %d updates.\n", v.Limited, v.Updates)
 	return text.String()
 }
 
