@@ -21,6 +21,7 @@ type header struct {
 
 // findHeader tries each delimiter on a line, and keeps the one that shows the most columns.
 func findHeader(line string, number int, columns []string) (best header, err error) {
+	line = strings.TrimPrefix(line, "# ") // NumPy writes its header as a comment.
 	for _, delimiter := range ",;\t| " {
 		reader := newCSV(strings.NewReader(line), delimiter)
 		reader.LazyQuotes = true

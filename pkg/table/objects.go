@@ -54,8 +54,9 @@ func (o *objects) next() (record, error) {
 	if whole {
 		return row, err
 	}
-	if _, err = o.line(); errors.Is(err, io.EOF) {
+	closed := bytes.HasSuffix(line, []byte("}")) && o.lines.Ended()
+	if _, err = o.line(); errors.Is(err, io.EOF) && !closed {
 		return record{line: row.line, cutOff: true}, nil
 	}
-	return row, fmt.Errorf("line %d is not a whole JSON object; JSON lines have one object on each line", row.line)
+	return row, fmt.Errorf("line %d is not one valid JSON object, as each line of JSON lines must be", row.line)
 }

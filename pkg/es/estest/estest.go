@@ -142,3 +142,12 @@ func minus(a, b []float64) []float64 {
 	}
 	return difference
 }
+
+// Covers reports, for A, B and C, whether the fit's interval holds the true value.
+func Covers(fit es.Fit, truth es.Constants) [3]bool {
+	return [3]bool{
+		fit.Low.A <= truth.A && truth.A <= fit.High.A,
+		fit.Low.B <= truth.B && truth.B <= fit.High.B,
+		fit.Low.C <= truth.C && truth.C <= fit.High.C,
+	}
+}

@@ -1,0 +1,281 @@
+package esfit_test
+
+import (
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
+	"github.com/estune/estune/pkg/es/estest"
+	"github.com/estune/estune/pkg/signals"
+	"github.com/estune/estune/plugins/esfit"
+	"github.com/estune/estune/plugins/progress"
+	"github.com/estune/estune/plugins/regime"
+)
+
+type failer interface{ Fatal(...any) }
+
+// monitor is a chain of the fit with the plugins on either side of it.
+type monitor struct {
+	*chain.Chain
+	t failer
+}
+
+func newMonitor(t failer, settings esfit.Settings) monitor {
+	fit, err := esfit.New(settings)
+	if err != nil {
+		t.Fatal(err)
+	}
+	c, err := chain.New(progress.New(), fit, regime.New())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return monitor{c, t}
+}
+
+func (m monitor) see(o chain.Observation) {
+	if _, err := m.Step(&o); err != nil || m.Err() != nil {
+		m.t.Fatal(err, m.Err())
+	}
+}
+
+func (m monitor) read(s chain.Number) float64 { return m.Last().Signals.Number(s).Or(math.NaN()) }
+func (m monitor) regime() string              { return m.Last().Signals.Label(signals.Regime) }
+
+// record trains on the known-answer problem with per-sample norms on every step.
+func record(p *estest.Problem, steps, batch int) (run []chain.Observation) {
+	for range steps {
+		o, grad := p.Observe(batch, chain.MeasureNoise)
+		p.Update(0.02, grad)
+		run = append(run, o)
+	}
+	return run
+}
+
+// sampled is a step of 32 samples whose noise sample is exactly as given.
+func sampled(loss, grad, noise float64) chain.Observation {
+	return chain.Observation{Loss: loss, BatchSize: 32, GradNormSq: max(0, grad+noise/32), GradVariance: chain.Known(noise / 32)}
+}
+
+func near(a, b, tolerance float64) bool {
+	return math.Abs(a-b) <= tolerance*max(math.Abs(a), math.Abs(b))
+}
+
+func TestTheKnownAnswerSurvivesBatchGrowth(t *testing.T) {
+	p := estest.New(1)
+	m := newMonitor(t, esfit.Settings{FStar: new(p.FStar())})
+	for _, batch := range []int{32, 64, 128} {
+		for _, o := range record(p, 400, batch) {
+			m.see(o)
+		}
+		fit := es.Fit{
+			Low:  es.Constants{A: m.read(signals.ALow), B: m.read(signals.B), C: m.read(signals.CLow)},
+			High: es.Constants{A: m.read(signals.AHigh), B: m.read(signals.BHigh), C: m.read(signals.CHigh)},
+		}
+		truth := p.Constants().ForBatch(float64(batch))
+		if estest.Covers(fit, truth) != [3]bool{true, true, true} || !near(m.read(signals.A), truth.A, 0.15) {
+			t.Errorf("batch %d: A = %g in %v to %v, want %v", batch, m.read(signals.A), fit.Low, fit.High, truth)
+		}
+	}
+}
+
+func TestScalingOrShiftingTheLossChangesOnlyUnits(t *testing.T) {
+	for _, c := range []struct{ factor, offset float64 }{{1000, 0}, {1e-20, 0}, {1, 500}, {3, -40}} {
+		plain, changed := newMonitor(t, esfit.Settings{}), newMonitor(t, esfit.Settings{})
+		square := c.factor * c.factor
+		for step, o := range record(estest.New(2), 1000, 16) {
+			plain.see(o)
+			o.Loss, o.GradNormSq, o.PartNormSq = c.factor*o.Loss+c.offset, square*o.GradNormSq, chain.Known(square*o.PartNormSq.Or(0))
+			changed.see(o)
+			// The weights stay where they were, so G and the noise take the factor squared, and δ the factor.
+			for s, unit := range map[chain.Number]float64{
+				signals.B: 1, signals.BFit: 1, signals.NoiseScale: 1, signals.A: c.factor, signals.C: square, signals.Envelope: square,
+			} {
+				if got, want := changed.read(s)/unit, plain.read(s); !(math.Abs(got-want) <= 1e-6*(1+want)) || plain.regime() != changed.regime() {
+					t.Fatalf("%+v, step %d: %s is %g, want %g; regimes %s and %s", c, step, s.Name(), got, want, changed.regime(), plain.regime())
+				}
+			}
+		}
+	}
+}
+
+func TestAZeroGradientGivesAFiniteNoiseScale(t *testing.T) {
+	p, m := estest.NewWith(3, []float64{1, 1, 1, 1}, 1, make([]float64, 4)), newMonitor(t, esfit.Settings{})
+	for step := range 2000 {
+		o, _ := p.Observe(16, chain.MeasureNoise)
+		m.see(o)
+		if scale := m.read(signals.NoiseScale); step > 100 && !(scale > 16 && scale < 1e5) || m.read(signals.B) > 1.05 {
+			t.Fatalf("step %d: noise scale %g, B %g", step, scale, m.read(signals.B))
+		}
+	}
+	if grad := m.read(signals.FullGradNormSq); grad > 0.05 {
+		t.Errorf("G is %g under a noise of 4", grad)
+	}
+}
+
+func TestTheNoiseScaleMatchesTheTruth(t *testing.T) {
+	p, m := estest.New(4), newMonitor(t, esfit.Settings{})
+	for range 1500 {
+		o, _ := p.Observe(32, chain.MeasureNoise)
+		m.see(o)
+	}
+	loss, grad := p.Exact()
+	if got, want := m.read(signals.NoiseScale), p.Constants().SecondMoment(loss-p.FStar(), grad)/grad-1; !near(got, want, 0.1) {
+		t.Errorf("the noise scale is %g, want %g", got, want)
+	}
+}
+
+// A network that sharpens has G and its noise rise together as the loss falls. That is no evidence for B.
+func TestASharedTrendIsNotChargedToB(t *testing.T) {
+	for _, interval := range []int{1, 20} {
+		random, m := rand.New(rand.NewPCG(5, 6)), newMonitor(t, esfit.Settings{})
+		var bs []float64
+		for step := range 3000 {
+			x := float64(step) / 3000
+			sharpness := 1 + 9*x
+			o := sampled(2-1.5*x+0.1*random.NormFloat64(), sharpness*(1+0.5*random.NormFloat64()), 200*sharpness*math.Exp(0.2*random.NormFloat64()))
+			if step%interval != 0 {
+				o.GradVariance = chain.Value{}
+			}
+			m.see(o)
+			bs = append(bs, m.read(signals.B))
+		}
+		// Charging it all to G would give 1 + 200/32.
+		if slices.Sort(bs); bs[len(bs)*9/10] > 1.2 {
+			t.Errorf("samples every %d steps: B is over %g on a tenth of the steps", interval, bs[len(bs)*9/10])
+		}
+	}
+}
+
+func TestEstimatesRecoverFromASpikeAndFromAShift(t *testing.T) {
+	random, m := rand.New(rand.NewPCG(7, 8)), newMonitor(t, esfit.Settings{})
+	run := func(steps int, loss, grad, noise float64) {
+		for range steps {
+			m.see(sampled(loss+0.1*random.NormFloat64(), grad*(1+0.3*random.NormFloat64()), noise*(1+0.1*random.NormFloat64())))
+		}
+	}
+	expect := func(when string, grad, noise float64) {
+		if !near(m.read(signals.NoiseScale), noise/grad, 0.2) || !near(m.read(signals.FittedSecondMoment), grad+noise/32, 0.2) || m.read(signals.B) > 1.2 {
+			t.Errorf("%s: noise scale %g, second moment %g, B %g", when, m.read(signals.NoiseScale), m.read(signals.FittedSecondMoment), m.read(signals.B))
+		}
+	}
+	run(3000, 1, 1, 100)
+	run(2, 1e6, 1e12, 1e12)
+	run(300, 1, 1, 100)
+	expect("after a spike", 1, 100)
+	run(3000, 3, 10, 5000)
+	expect("after a rise", 10, 5000)
+	run(3000, 0.5, 0.1, 2)
+	expect("after a fall", 0.1, 2)
+}
+
+func TestRequests(t *testing.T) {
+	for name, c := range map[string]struct {
+		settings              esfit.Settings
+		answers, volunteers   chain.Measure
+		least, most, warnings int
+	}{
+		"probes supply samples": {volunteers: chain.MeasureProbe},
+		"only on request":       {answers: chain.MeasureNoise, least: 20, most: 50},
+		"at an interval":        {settings: esfit.Settings{Interval: 10}, answers: chain.MeasureNoise, volunteers: chain.MeasureProbe, least: 100, most: 100},
+		"never a sample":        {least: 20, most: 50, warnings: 1},
+	} {
+		p, m := estest.New(5), newMonitor(t, c.settings)
+		requests, warnings := 0, 0
+		for step := range 1000 {
+			if m.Measure().Has(chain.MeasureNoise) {
+				requests++
+			}
+			measure := m.Measure() & c.answers
+			if step%50 == 0 || step < 300 && step%(1+step/6) == 0 {
+				measure |= c.volunteers
+			}
+			o, grad := p.Observe(8, measure)
+			m.see(o)
+			p.Update(0.02, grad)
+			warnings += len(m.Last().Events)
+			if known := m.Last().Signals.Number(signals.NoiseScale).IsKnown() && m.regime() != ""; step > 5 && known == (c.warnings > 0) {
+				t.Fatalf("%s: at step %d the estimates are known: %v", name, step, known)
+			}
+		}
+		if requests < c.least || requests > c.most || warnings != c.warnings {
+			t.Errorf("%s: %d requests and %d events", name, requests, warnings)
+		}
+	}
+}
+
+func TestAnyObservationsGiveOrderedEstimatesThatResumeExactly(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		size := rapid.OneOf(rapid.Float64Range(0, 10), rapid.SampledFrom([]float64{0, 1, 1e-320, 1e-160, 1e-140, 1e140, 1e300}))
+		m, resumed := newMonitor(t, esfit.Settings{}), newMonitor(t, esfit.Settings{})
+		steps := rapid.IntRange(1, 80).Draw(t, "steps")
+		for step := range steps {
+			o := chain.Observation{
+				Loss: size.Draw(t, "loss") - size.Draw(t, "offset"), BatchSize: rapid.IntRange(2, 9).Draw(t, "batch"), Population: 8,
+				GradNormSq: size.Draw(t, "norm"), Parts: 2, PartNormSq: chain.Known(size.Draw(t, "parts")),
+			}
+			if step == steps/2 {
+				state, err := m.Save()
+				if err != nil || resumed.Restore(state) != nil {
+					t.Fatal("the state cannot be saved and restored: ", err)
+				}
+			}
+			if m.see(o); step >= steps/2 {
+				if resumed.see(o); !slices.Equal(slices.Collect(m.Last().Signals.All()), slices.Collect(resumed.Last().Signals.All())) {
+					t.Fatal("the resumed run differs")
+				}
+			}
+			for _, order := range [][]float64{
+				{0, m.read(signals.ALow), m.read(signals.A), m.read(signals.AHigh)},
+				{1, m.read(signals.B), m.read(signals.BFit), m.read(signals.BHigh)},
+				{0, m.read(signals.CLow), m.read(signals.C), m.read(signals.CHigh)},
+				{0, m.read(signals.NoiseScale)}, {0, m.read(signals.FullGradNormSq)},
+			} {
+				if !slices.IsSorted(slices.DeleteFunc(order, math.IsNaN)) {
+					t.Fatal("out of order: ", order)
+				}
+			}
+		}
+	})
+}
+
+func TestAStepAllocatesNothing(t *testing.T) {
+	run, m := record(estest.New(6), 2000, 8), newMonitor(t, esfit.Settings{})
+	if allocations := testing.AllocsPerRun(5, func() {
+		for i := range run {
+			_, _ = m.Step(&run[i])
+		}
+	}); allocations > 0 {
+		t.Errorf("%g allocations in %d steps", allocations, len(run))
+	}
+}
+
+// BenchmarkStep has a noise sample on every step. The fit and the regime cost the difference from "without".
+func BenchmarkStep(b *testing.B) {
+	p := estest.New(7)
+	run := record(p, 1<<12, 8)
+	without := func() *chain.Chain { c, _ := chain.New(progress.New()); return c }
+	with := func() *chain.Chain { return newMonitor(b, esfit.Settings{}).Chain }
+	for _, c := range []struct {
+		name  string
+		build func() *chain.Chain
+		steps int
+	}{{"without", without, math.MaxInt}, {"long run", with, math.MaxInt}, {"runs of 1000", with, 1000}} {
+		b.Run(c.name, func(b *testing.B) {
+			var steps *chain.Chain
+			for k := 0; b.Loop(); k++ {
+				i := k % c.steps
+				if i == 0 {
+					steps = c.build()
+				} else if i >= len(run) {
+					i = len(run)/2 + i%(len(run)/2)
+				}
+				_, _ = steps.Step(&run[i])
+			}
+		})
+	}
+}
