@@ -27,6 +27,9 @@ func (s *solver) threshold(j int) float64 {
 		informed += h * h * (1 - leverage)
 		concentration += h * h * h * h
 	}
+	if concentration == 0 {
+		return critical(freedom) // The instruments are collinear, and no row decides the coefficient.
+	}
 	// The pooled variance counts as this many of the deciding rows.
 	const pooledRows = 4
 	rows := 1 / concentration

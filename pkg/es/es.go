@@ -73,12 +73,12 @@ func (f Fit) SecondMoment(loss, fullGradNormSq float64) float64 {
 	return max(0, f.Best.SecondMoment(loss-f.FStar, fullGradNormSq))
 }
 
-// WithFStar refers the fit to a guess of f* below its own, or as near to that as C ≥ 0 allows. The truth may lie
-// anywhere between the two, so C keeps its upper limit.
-func (f Fit) WithFStar(guess float64) Fit {
+// WithFStar refers the fit to a guess of f* below its own, or as near to that as C ≥ 0 allows. C's interval
+// allows for any f* from the fit's own down to doubt below the guess.
+func (f Fit) WithFStar(guess, doubt float64) Fit {
 	drop := max(0, f.FStar-guess)
-	if f.Low.C > 0 && drop > 0 {
-		f.Low.C = max(0, f.Low.C-2*(f.High.A*drop))
+	if furthest := f.FStar - guess + doubt; f.Low.C > 0 && furthest > 0 {
+		f.Low.C = max(0, f.Low.C-2*(f.High.A*furthest))
 	}
 	if spent := 2 * f.Best.A * drop; spent <= f.Best.C {
 		f.Best.C -= spent

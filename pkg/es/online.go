@@ -49,8 +49,9 @@ func (o *Online) Add(step int64, sample Row, options Options) bool {
 	if !sample.IsUsable() {
 		return false
 	}
-	o.Trail.tame(&sample)
-	o.Level.add(step, &sample, o.Trail.Mean.size())
+	if !o.Trail.tame(&sample) {
+		o.Level.add(step, &sample, o.Trail.Mean.size())
+	}
 	o.Trail.add(&sample)
 	o.Open.Pool(&sample)
 
@@ -77,20 +78,17 @@ func (o *Online) Add(step int64, sample Row, options Options) bool {
 // IsKnown reports whether there is a fit yet.
 func (o *Online) IsKnown() bool { return len(o.Rows) > 0 }
 
-// Recent returns the recent means of the loss, of G, which is above 0 unless all gradients are, and of the noise.
-func (o *Online) Recent() Row {
-	mean := o.Trail.Mean
-	size, share := mean.size(), o.Level.gradShare()
-	return Row{Loss: mean.Loss, FullGradNormSq: size * share, Moment: size * o.Level.Noise}
-}
+// largestNoiseScale stands for a G that is exactly 0.
+const largestNoiseScale = 1e12
 
-// NoiseScale is the recent tr Σ/G. Where G cannot be told from 0, it is about the least that the samples allow.
-func (o *Online) NoiseScale() float64 {
-	const most = 1e12
-	if share := o.Level.gradShare(); share*most > o.Level.Noise {
-		return o.Level.Noise / share
+// Recent returns the recent means of the loss, of G, which is above 0 unless all gradients are, and of the noise, and
+// the noise scale tr Σ/G. Where G cannot be told from 0, that is about the least that the samples allow.
+func (o *Online) Recent() (mean Row, noiseScale float64) {
+	size, grad, noise := o.Trail.Mean.size(), o.Level.gradShare(), o.Level.Noise
+	if noise > 0 {
+		noiseScale = min(largestNoiseScale, noise/grad)
 	}
-	return min(most, o.Level.Noise*math.MaxFloat64)
+	return Row{Loss: o.Trail.Mean.Loss, FullGradNormSq: size * grad, Moment: size * noise}, noiseScale
 }
 
 // fitNoise fits rows of one-sample noise, in the order of time.
@@ -156,7 +154,7 @@ const (
 )
 
 func (l *level) add(step int64, r *Row, size float64) {
-	if size = max(size, r.size()/outlier); l.Samples == 0 {
+	if l.Samples == 0 || size < r.size()/outlier {
 		size = r.size()
 	}
 	if !(size > 1/largest) {
@@ -182,5 +180,5 @@ func (l *level) gradShare() float64 {
 	if l.Share < 1 {
 		variance = max(0, l.GradSq-l.Grad*l.Grad) * l.Share / (1 - l.Share)
 	}
-	return (l.Grad + math.Sqrt(l.Grad*l.Grad+2*variance)) / 2
+	return max(0, l.Grad+math.Sqrt(l.Grad*l.Grad+2*variance)) / 2
 }

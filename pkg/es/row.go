@@ -73,8 +73,9 @@ func (t *trail) add(r *Row) {
 	t.Last = size
 }
 
-// tame draws a spike toward the mean. A lasting change gets through in a few rows, as each widens the limit.
-func (t *trail) tame(r *Row) {
+// tame draws a spike toward the mean, and reports whether r was one. A lasting change gets through in a few rows, as
+// each widens the limit.
+func (t *trail) tame(r *Row) bool {
 	share := 1.0
 	if limit := outlier * t.Mean.size(); limit > 0 && r.size() > limit {
 		share = limit / r.size()
@@ -88,4 +89,5 @@ func (t *trail) tame(r *Row) {
 		tamed.Weight = r.Weight
 		*r = tamed
 	}
+	return share < 1
 }

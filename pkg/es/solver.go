@@ -114,6 +114,7 @@ func (s *solver) region(threshold float64) (f form) {
 		for k := range f {
 			f[j][k] = s.explained[j][k] - threshold*s.spread[j][k]
 		}
+		f[j][j] -= 1e-13 * s.explained[j][j] // Rounding must not close a direction in which the data say nothing.
 	}
 	return f
 }

@@ -23,7 +23,8 @@ type header struct {
 func findHeader(line string, number int, columns []string) (best header, err error) {
 	line = strings.TrimPrefix(line, "# ") // NumPy writes its header as a comment.
 	for _, delimiter := range ",;\t| " {
-		reader := newCSV(strings.NewReader(line), delimiter)
+		snug := strings.ReplaceAll(line, `" `+string(delimiter), `"`+string(delimiter))
+		reader := newCSV(strings.NewReader(snug), delimiter)
 		reader.LazyQuotes = true
 		names, _ := reader.Read() // A line that cannot be split has no names.
 		h := header{line: number, delimiter: delimiter, width: len(names), places: make([]int, len(columns))}

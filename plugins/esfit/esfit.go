@@ -34,8 +34,9 @@ type state struct {
 	// Fit is the online fit, referred to the f* in force.
 	Fit es.Fit `json:"fit"`
 	// Batch is the number of independent samples that the published constants are for.
-	Batch  float64 `json:"batch"`
-	Fitted float64 `json:"fitted"`
+	Batch float64 `json:"batch"`
+	// Expected is the ‖g‖² on which the envelope rests.
+	Expected float64 `json:"expected"`
 	// Waiting counts the steps since the last sample or request, and Missed the requests before the first sample.
 	Waiting int64 `json:"waiting"`
 	Missed  int   `json:"missed"`
@@ -92,7 +93,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	measured, isMeasured := in.Observation.SecondMoment().Get()
 	batch := es.EffectiveBatch(&in.Observation)
 	if isMeasured && sameBatch(batch, s.Batch) {
-		s.Envelope.Add(s.Fitted, measured)
+		s.Envelope.Add(s.Expected, measured)
 	}
 	refitted := in.Noise.IsKnown() && s.Online.Add(in.Step, es.NoiseRow(in), p.options)
 	if !s.Online.IsKnown() {
@@ -101,20 +102,31 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if refitted {
 		s.Fit = p.referToFStar(in)
 	}
-	if refitted || batch != s.Batch {
+	changed := refitted || batch != s.Batch
+	if s.Batch = batch; changed {
 		publish(s.Fit.ForBatch(batch), out)
 	}
-	if in.Noise.IsKnown() || batch != s.Batch {
-		recent := s.Online.Recent()
-		s.Batch, s.Fitted = batch, min(es.Unbounded, s.Fit.ForBatch(batch).SecondMoment(recent.Loss, recent.FullGradNormSq))
-		out.Set(signals.NoiseScale, s.Online.NoiseScale())
-		out.Set(signals.FullGradNormSq, recent.FullGradNormSq)
-		out.Set(signals.FittedSecondMoment, s.Fitted)
+	if changed || in.Noise.IsKnown() {
+		p.publishRecent(out)
 	} else if !isMeasured {
 		return nil
 	}
-	out.SetValue(signals.Envelope, es.Limit(s.Fitted*s.Envelope.Factor()))
+	out.SetValue(signals.Envelope, es.Limit(s.Expected*s.Envelope.Factor()))
 	return nil
+}
+
+func (p *Plugin) publishRecent(out *chain.Output) {
+	s := &p.State
+	recent, scale := s.Online.Recent()
+	fitted := max(recent.FullGradNormSq, s.Fit.Best.ForBatch(s.Batch).SecondMoment(recent.Loss-s.Fit.FStar, recent.FullGradNormSq))
+	// Just after a change in the data the fit may be far off, and the envelope must not follow it.
+	direct := recent.FullGradNormSq + recent.Moment/s.Batch
+	if s.Expected = fitted; !(fitted > direct/3 && fitted < 3*direct) {
+		s.Expected = direct
+	}
+	out.Set(signals.NoiseScale, scale)
+	out.Set(signals.FullGradNormSq, recent.FullGradNormSq)
+	out.SetValue(signals.FittedSecondMoment, es.Limit(fitted))
 }
 
 // sameBatch allows for samplers whose batches vary a little in size.
@@ -148,7 +160,7 @@ func (p *Plugin) referToFStar(in *chain.Input) es.Fit {
 	if p.options.FStar != nil || !hasMean || !hasGap || !(math.Abs(mean-gap) < 1e150) {
 		return fit
 	}
-	return fit.WithFStar(mean - gap)
+	return fit.WithFStar(mean-gap, gap)
 }
 
 func publish(fit es.Fit, out *chain.Output) {

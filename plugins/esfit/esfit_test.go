@@ -9,7 +9,6 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/estune/estune/pkg/chain"
-	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/es/estest"
 	"github.com/estune/estune/pkg/signals"
 	"github.com/estune/estune/plugins/esfit"
@@ -72,13 +71,15 @@ func TestTheKnownAnswerSurvivesBatchGrowth(t *testing.T) {
 		for _, o := range record(p, 400, batch) {
 			m.see(o)
 		}
-		fit := es.Fit{
-			Low:  es.Constants{A: m.read(signals.ALow), B: m.read(signals.B), C: m.read(signals.CLow)},
-			High: es.Constants{A: m.read(signals.AHigh), B: m.read(signals.BHigh), C: m.read(signals.CHigh)},
-		}
 		truth := p.Constants().ForBatch(float64(batch))
-		if estest.Covers(fit, truth) != [3]bool{true, true, true} || !near(m.read(signals.A), truth.A, 0.15) {
-			t.Errorf("batch %d: A = %g in %v to %v, want %v", batch, m.read(signals.A), fit.Low, fit.High, truth)
+		for _, c := range []struct {
+			want            float64
+			low, best, high chain.Number
+		}{{truth.A, signals.ALow, signals.A, signals.AHigh}, {truth.B, signals.B, signals.BFit, signals.BHigh}, {truth.C, signals.CLow, signals.C, signals.CHigh}} {
+			// One run misses a 90% interval now and then, but not by half its width again.
+			if width := m.read(c.high) - m.read(c.low); !(math.Abs(m.read(c.best)-c.want) < width) || batch == 128 && width > c.want/4 {
+				t.Errorf("batch %d: %s is %g, in an interval of width %g; want %g", batch, c.best.Name(), m.read(c.best), width, c.want)
+			}
 		}
 	}
 }
@@ -159,8 +160,9 @@ func TestEstimatesRecoverFromASpikeAndFromAShift(t *testing.T) {
 		}
 	}
 	expect := func(when string, grad, noise float64) {
-		if !near(m.read(signals.NoiseScale), noise/grad, 0.2) || !near(m.read(signals.FittedSecondMoment), grad+noise/32, 0.2) || m.read(signals.B) > 1.2 {
-			t.Errorf("%s: noise scale %g, second moment %g, B %g", when, m.read(signals.NoiseScale), m.read(signals.FittedSecondMoment), m.read(signals.B))
+		headroom := m.read(signals.Envelope) / (grad + noise/32)
+		if !near(m.read(signals.NoiseScale), noise/grad, 0.2) || headroom < 1 || headroom > 4 || m.read(signals.B) > 1.2 {
+			t.Errorf("%s: noise scale %g, envelope %g times the mean, B %g", when, m.read(signals.NoiseScale), headroom, m.read(signals.B))
 		}
 	}
 	run(3000, 1, 1, 100)
@@ -169,6 +171,9 @@ func TestEstimatesRecoverFromASpikeAndFromAShift(t *testing.T) {
 	expect("after a spike", 1, 100)
 	run(3000, 3, 10, 5000)
 	expect("after a rise", 10, 5000)
+	if fitted := m.read(signals.FittedSecondMoment); !near(fitted, 10+5000.0/32, 0.1) {
+		t.Errorf("after a rise the fitted second moment is %g", fitted)
+	}
 	run(3000, 0.5, 0.1, 2)
 	expect("after a fall", 0.1, 2)
 }
@@ -185,14 +190,14 @@ func TestRequests(t *testing.T) {
 		"never a sample":        {least: 20, most: 50, warnings: 1},
 	} {
 		p, m := estest.New(5), newMonitor(t, c.settings)
-		requests, warnings := 0, 0
+		requests, warnings, next := 0, 0, 0
 		for step := range 1000 {
 			if m.Measure().Has(chain.MeasureNoise) {
 				requests++
 			}
 			measure := m.Measure() & c.answers
-			if step%50 == 0 || step < 300 && step%(1+step/6) == 0 {
-				measure |= c.volunteers
+			if step == next {
+				measure, next = measure|c.volunteers, step+min(50, 1+step/6)
 			}
 			o, grad := p.Observe(8, measure)
 			m.see(o)

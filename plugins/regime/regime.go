@@ -12,7 +12,7 @@ const Name = "regime"
 
 const (
 	// A new regime must hold for a quarter of the steps before it, within these limits. That spans two fits or more.
-	shortestDwell = 10
+	shortestDwell = 24
 	longestDwell  = 500
 	// interval is the number of steps between two looks at the fit.
 	interval = 4

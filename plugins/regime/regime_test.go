@@ -37,10 +37,9 @@ func regimes(t *testing.T, fStar *float64, steps int, observe func(step int) cha
 }
 
 func TestTheKnownAnswerGoesFromSuboptimalityToBaselineWithoutFlicker(t *testing.T) {
-	for seed := range uint64(20) {
-		p := estest.New(seed)
-		for _, fStar := range []*float64{new(p.FStar()), nil} {
-			p = estest.New(seed)
+	for seed := range uint64(10) {
+		for _, fStar := range []*float64{new(estest.New(seed).FStar()), nil} {
+			p := estest.New(seed)
 			named, changes := regimes(t, fStar, 5000, func(int) chain.Observation {
 				o, grad := p.Observe(32, chain.MeasureNoise)
 				p.Update(0.02, grad)

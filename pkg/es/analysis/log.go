@@ -103,7 +103,7 @@ func (s *steps) result(given *float64) (*Result, error) {
 	fStar, source := chooseFStar(given, s.lowest)
 	fit := s.history.Fit(given)
 	if given == nil {
-		if fit = fit.WithFStar(fStar); fit.FStar != fStar {
+		if fit = fit.WithFStar(fStar, 0); fit.FStar != fStar {
 			source = "estimated: the lowest that leaves C at 0 or more"
 		}
 	}
