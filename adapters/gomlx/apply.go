@@ -11,7 +11,7 @@ import (
 func (t *Trainer) apply(rate float64, keep bool) {
 	set := t.state.Pending.Weights.set
 	if last := t.state.Previous.set; last != nil {
-		last.drop(previous, previousGradient)
+		t.programs.discard(last, previous, previousGradient)
 		t.state.Previous.set = nil
 	}
 	args := make([]any, 0, len(set.weights)+1)

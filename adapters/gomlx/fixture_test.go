@@ -21,8 +21,9 @@ import (
 	"github.com/estune/estune/pkg/chain"
 )
 
+// backend has no workers, which would only spin on graphs this small.
 var backend = func() compute.Backend {
-	b, err := gobackend.New("")
+	b, err := gobackend.New("parallelism=0")
 	if err != nil {
 		panic(err)
 	}

@@ -5,13 +5,16 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gomlx/compute"
 	"github.com/gomlx/compute/support"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/loss"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
+	"gonum.org/v1/gonum/stat"
 
 	estune "github.com/estune/estune/adapters/gomlx"
+	chosen "github.com/estune/estune/adapters/gomlx/backend"
 	"github.com/estune/estune/adapters/gomlx/data"
 	"github.com/estune/estune/adapters/gomlx/models"
 	"github.com/estune/estune/pkg/chain"
@@ -70,54 +73,113 @@ func tunedOptimizer(name string) optimizer.Interface {
 	return optimizer.Adam().WeightDecay(0.01).Done()
 }
 
-// BenchmarkOverhead takes turns between plain gomlx and the default chain, on the same batches. The batch is held
-// fixed, as growth would save estune updates. Each figure is a ratio to plain gomlx: "run" over the whole run with
-// probes and compiling, and "step" and "probe" over the steps without and with a probe.
+// workload is a training run, of which the steps are timed.
+type workload struct {
+	name, optimizer string
+	model           models.Fn
+	batch, steps    int
+}
+
+func (w workload) String() string { return w.name + "-" + w.optimizer }
+
+func (w workload) plain(on compute.Backend) *train.Trainer {
+	return train.NewTrainer(on, models.NewStore(1), w.model, loss.SparseCategoricalCrossEntropyLogits, tunedOptimizer(w.optimizer), nil, nil)
+}
+
+// tuned holds the batch fixed, as growth would save it updates.
+func (w workload) tuned(on compute.Backend, c *chain.Chain) *estune.Trainer {
+	return estune.NewTrainer(on, models.NewStore(1), w.model, loss.SparseCategoricalCrossEntropyLogits, tunedOptimizer(w.optimizer), nil, nil,
+		estune.Options{Chain: c, Budget: int64(w.steps * w.batch), FixedBatch: true})
+}
+
+// race takes turns between plain gomlx and the chain, on the same batches. Each figure is a ratio to plain gomlx: "run"
+// over the whole run with probes and compiling, and "step" and "probe" over the steps without and with a probe.
+func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
+	on, err := chosen.Open()
+	check(b, err)
+	defer on.Finalize()
+	batches := pictures(b, w.batch)
+	var plain, plainSteady, whole, unprobed, probed clock
+	for b.Loop() {
+		base, tuned := w.plain(on), w.tuned(on, newChain())
+		for i := range w.steps {
+			kind := &unprobed
+			if tuned.Chain().Measure().Has(chain.MeasureProbe) {
+				kind = &probed
+			}
+			var times [2]clock
+			for turn := range times {
+				which := (i + turn) % 2
+				times[which] = timeStep(b, [2]stepper{base, tuned}[which], batches(i))
+			}
+			plain.add(times[0])
+			whole.add(times[1])
+			if i > 2 {
+				plainSteady.add(times[0])
+				kind.add(times[1])
+			}
+		}
+	}
+	b.ReportMetric(plainSteady.wall.Seconds()*1e3/float64(plainSteady.steps), "plain-ms")
+	b.ReportMetric(100*float64(probed.steps)/float64(whole.steps), "%probed")
+	for name, pair := range map[string][2]clock{"run": {whole, plain}, "step": {unprobed, plainSteady}, "probe": {probed, plainSteady}} {
+		if pair[0].steps > 0 {
+			wall, cpu := pair[0].over(pair[1])
+			b.ReportMetric(wall, name)
+			b.ReportMetric(cpu, name+"-cpu")
+		}
+	}
+	b.ReportMetric(0, "ns/op")
+}
+
+func defaultChain() *chain.Chain { return nil }
+
+// BenchmarkOverhead times the default chain on small models, over whole runs.
 func BenchmarkOverhead(b *testing.B) {
-	for _, c := range []struct {
-		name, optimizer string
-		model           models.Fn
-		batch, steps    int
-	}{
+	for _, w := range []workload{
 		{"mlp", "sgd", models.MLP(10, 256), 128, 2000},
 		{"mlp", "momentum", models.MLP(10, 256), 128, 2000},
 		{"mlp", "adamw", models.MLP(10, 256), 128, 2000},
 		{"cnn", "adamw", models.CNN(10, 8), 64, 2000},
-		{"quarter-resnet18", "momentum", models.ResNet18(10, 16), 32, 150},
-		{"resnet18", "momentum", models.ResNet18(100, 64), 128, 12},
 	} {
-		b.Run(c.name+"-"+c.optimizer, func(b *testing.B) {
-			batches := pictures(b, c.batch)
-			var plain, plainSteady, whole, unprobed, probed clock
-			for b.Loop() {
-				lossFn := loss.SparseCategoricalCrossEntropyLogits
-				base := train.NewTrainer(backend, models.NewStore(1), c.model, lossFn, tunedOptimizer(c.optimizer), nil, nil)
-				tuned := estune.NewTrainer(backend, models.NewStore(1), c.model, lossFn, tunedOptimizer(c.optimizer), nil, nil,
-					estune.Options{Budget: int64(c.steps * c.batch), FixedBatch: true})
-				for i := range c.steps {
-					kind := &unprobed
-					if tuned.Chain().Measure().Has(chain.MeasureProbe) {
-						kind = &probed
-					}
-					first, second := timeStep(b, base, batches(i)), timeStep(b, tuned, batches(i))
-					plain.add(first)
-					whole.add(second)
-					if i > 2 {
-						plainSteady.add(first)
-						kind.add(second)
-					}
-				}
+		b.Run(w.String(), func(b *testing.B) { w.race(b, defaultChain) })
+	}
+}
+
+// BenchmarkResNet times ResNet-18, of which a whole run would take hours. A run with a share s of probes costs
+// (1 − s)·step + s·probe.
+func BenchmarkResNet(b *testing.B) {
+	workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 12}.race(b, func() *chain.Chain {
+		options, _ := recorded(b, fixedStep(0.01), plugin{chain.Spec{Name: "asking", Role: chain.Monitor}, func(in *chain.Input, out *chain.Output) {
+			if out.Measure = chain.MeasureDistance; in.Step%5 == 0 {
+				out.Measure |= chain.MeasureProbe
 			}
-			b.ReportMetric(plainSteady.wall.Seconds()*1e3/float64(plainSteady.steps), "plain-ms")
-			b.ReportMetric(100*float64(probed.steps)/float64(whole.steps), "%probed")
-			for name, pair := range map[string][2]clock{"run": {whole, plain}, "step": {unprobed, plainSteady}, "probe": {probed, plainSteady}} {
-				if pair[0].steps > 0 {
-					wall, cpu := pair[0].over(pair[1])
-					b.ReportMetric(wall, name)
-					b.ReportMetric(cpu, name+"-cpu")
-				}
+		}})
+		return options.Chain
+	})
+}
+
+// BenchmarkNoise times per-sample norms on every step. "noise-error" is the spread of one step's estimate over its mean,
+// at fixed weights.
+func BenchmarkNoise(b *testing.B) {
+	for _, w := range []workload{
+		{"mlp", "sgd", models.MLP(10, 256), 128, 300},
+		{"mlp", "adamw", models.MLP(10, 256), 128, 300},
+		{"cnn", "sgd", models.CNN(10, 16), 128, 100},
+	} {
+		b.Run(w.String(), func(b *testing.B) {
+			var seen *record
+			w.race(b, func() *chain.Chain {
+				var options estune.Options
+				options, seen = recorded(b, fixedStep(0), asking(chain.MeasureNoise))
+				return options.Chain
+			})
+			var noise []float64
+			for _, sample := range seen.noise[w.steps/2:] {
+				noise = append(noise, sample.Noise)
 			}
-			b.ReportMetric(0, "ns/op")
+			mean, deviation := stat.MeanStdDev(noise, nil)
+			b.ReportMetric(deviation/mean, "noise-error")
 		})
 	}
 }

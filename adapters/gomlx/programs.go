@@ -8,6 +8,8 @@ import (
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/support/exceptions"
+
+	"github.com/estune/estune/adapters/gomlx/internal/arena"
 )
 
 // programs compiles and runs the graphs that the adapter adds to the trainer's. Only the probe's holds the model, so
@@ -45,6 +47,7 @@ func (p *programs) run(key programKey, args []any, build graphFn) []*tensors.Ten
 		}
 		p.execs[key] = exec
 	}
+	defer arena.Hold(p.backend)()
 	results, err := exec.Call(args...)
 	if err != nil {
 		panic(fmt.Errorf("%s: %w", key.name, err))
@@ -64,6 +67,27 @@ func (p *programs) donate(args []any, values ...*tensors.Tensor) []any {
 		args = append(args, donated)
 	}
 	return args
+}
+
+// discard empties slots. The go backend reuses a buffer only if it is given to a graph, and else leaves it to the
+// garbage collector, which lets the heap double.
+func (p *programs) discard(set *weightSet, kept ...slot) {
+	var values []*tensors.Tensor
+	for _, w := range set.weights {
+		for _, k := range kept {
+			if w.has(k) {
+				values = append(values, w.take(k))
+			}
+		}
+	}
+	if len(values) == 0 || !p.backend.HasSharedBuffers() {
+		free(values)
+		return
+	}
+	p.run(programKey{name: "discarding"}, p.donate(nil, values...),
+		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node {
+			return []*graph.Node{graph.Const(g, false)}
+		})
 }
 
 func (p *programs) reset() {

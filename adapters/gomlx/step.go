@@ -142,11 +142,13 @@ func (t *Trainer) update() {
 	decision, err := t.chain.Step(&observation)
 	must(err)
 	t.decision, t.updated, t.state.Refused = decision, true, 0
-	if !decision.Skip {
+	t.programs.discard(set, probed, squares)
+	if decision.Skip {
+		t.programs.discard(set, gradient)
+	} else {
 		t.follow(decision.BatchSize, observation.BatchSize)
 		t.apply(decision.StepSize, decision.Measure.Has(chain.MeasureProbe) || t.needsProbeForNoise(decision.Measure))
 	}
-	set.drop(gradient, probed, squares)
 	*pending = accumulation{}
 }
 

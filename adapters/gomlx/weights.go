@@ -90,16 +90,6 @@ func (s *weightSet) claim(kept ...slot) bool {
 	return true
 }
 
-func (s *weightSet) drop(kept ...slot) {
-	for _, w := range s.weights {
-		for _, k := range kept {
-			if w.has(k) {
-				must(w.take(k).FinalizeAll())
-			}
-		}
-	}
-}
-
 // put fills a slot from the first tensors, and returns the rest.
 func (s *weightSet) put(kept slot, values []*tensors.Tensor) []*tensors.Tensor {
 	for i, w := range s.weights {

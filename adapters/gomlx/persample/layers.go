@@ -22,7 +22,7 @@ func (u use) matrix(weight, data side, delta, operand func() *graph.Node) share 
 	w, order := u.input(), slices.Concat(weight.batch, weight.contracting, weight.cross)
 	shape := outerShape{
 		positions: product(sizes(u.node, data.outputCross)) / u.samples,
-		inputs:    product(sizes(w, weight.contracting)), outputs: product(sizes(w, weight.cross)),
+		inputs:    product(sizes(w, weight.contracting)), outputs: product(sizes(w, weight.cross)), inputAxes: positionsFirst,
 	}
 	return outer(shape,
 		func() *graph.Node { return mergeAxes(operand(), data.batch, data.cross, data.contracting) },
@@ -87,40 +87,34 @@ func (u use) convolution() share {
 	window, channels := sizes(kernel, axes.KernelSpatial), dims(kernel)[axes.KernelInputChannels]
 	shape := outerShape{
 		positions: u.node.Shape().Size() / dims(u.node)[axes.OutputChannels] / u.samples,
-		inputs:    product(window) * channels, outputs: dims(kernel)[axes.KernelOutputChannels] / groups,
-	}
-	byGroup := func(stack *graph.Node, batch int, spatial []int, channels int) *graph.Node {
-		stack = mergeAxes(stack, slices.Concat([]int{batch}, spatial), []int{channels})
-		if groups == 1 {
-			return reshapeStack(stack, 1, shape.positions, -1)
-		}
-		return transposeStack(reshapeStack(stack, shape.positions, groups, -1), []int{1, 0, 2})
+		inputs:    product(window) * channels, outputs: dims(kernel)[axes.KernelOutputChannels] / groups, inputAxes: inputsFirst,
 	}
 	order := slices.Concat(axes.KernelSpatial, []int{axes.KernelInputChannels, axes.KernelOutputChannels})
 	return outer(shape,
 		func() *graph.Node {
 			patches := u.patches(axes, window)
 			for i, patch := range patches {
-				patches[i] = byGroup(patch, axes.InputBatch, axes.InputSpatial, axes.InputChannels)
+				patches[i] = reshapeStack(patch, groups, channels, shape.positions)
 			}
-			return graph.Concatenate(patches, -1)
+			return graph.Concatenate(patches, 2)
 		},
 		func() *graph.Node {
-			return byGroup(u.delta.stack(), axes.OutputBatch, axes.OutputSpatial, axes.OutputChannels)
+			delta := mergeAxes(u.delta.stack(), slices.Concat([]int{axes.OutputBatch}, axes.OutputSpatial), []int{axes.OutputChannels})
+			return transposeStack(reshapeStack(delta, shape.positions, groups, -1), []int{1, 0, 2})
 		},
 	).rearranged(func(stack *graph.Node) *graph.Node {
-		if groups > 1 {
-			stack = transposeStack(stack, []int{1, 0, 2})
-		}
+		stack = transposeStack(stack, []int{1, 0, 2})
 		return untransposeStack(reshapeStack(stack, sizes(kernel, order)...), order)
 	})
 }
 
 // patches has, for each entry of the window in row-major order, the input that it meets at each output position.
+// Channels come first, so that slicing and joining copy long runs.
 func (u use) patches(axes compute.ConvolveAxesConfig, window []int) []*graph.Node {
-	x := u.operand(0)
+	x := transposeStack(u.operand(0), slices.Concat([]int{axes.InputChannels, axes.InputBatch}, axes.InputSpatial))
+	spatial := span(3, len(window))
 	padding := make([]compute.PadAxis, x.Rank())
-	for i, axis := range shifted(axes.InputSpatial) {
+	for i, axis := range spatial {
 		ends := at(setting[[][2]int](u.node, "Paddings"), i, [2]int{})
 		padding[axis] = compute.PadAxis{Start: ends[0], End: ends[1], Interior: at(setting[[]int](u.node, "InputDilations"), i, 1) - 1}
 	}
@@ -128,7 +122,7 @@ func (u use) patches(axes compute.ConvolveAxesConfig, window []int) []*graph.Nod
 	patches := make([]*graph.Node, product(window))
 	for entry := range patches {
 		ranges := slices.Repeat([]graph.SliceAxisSpec{graph.AxisRange()}, x.Rank())
-		for i, axis := range shifted(axes.InputSpatial) {
+		for i, axis := range spatial {
 			start := entry / product(window[i+1:]) % window[i] * at(setting[[]int](u.node, "KernelDilations"), i, 1)
 			stride := at(setting[[]int](u.node, "Strides"), i, 1)
 			ranges[axis] = graph.AxisRange(start, start+(dims(u.node)[axes.OutputSpatial[i]]-1)*stride+1).Stride(stride)

@@ -85,8 +85,9 @@ func shifted(axes []int) []int {
 }
 
 func transposeStack(stack *graph.Node, order []int) *graph.Node {
-	if slices.IsSorted(order) {
-		return stack
+	// Moving only axes of size one needs no copy.
+	if slices.IsSorted(slices.DeleteFunc(shifted(order), func(axis int) bool { return dims(stack)[axis] == 1 })) {
+		return reshapeStack(stack, sizes(stack, shifted(order))...)
 	}
 	return graph.TransposeAllAxes(stack, slices.Concat([]int{0}, shifted(order))...)
 }

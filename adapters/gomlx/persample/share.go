@@ -1,6 +1,8 @@
 package persample
 
 import (
+	"strings"
+
 	"github.com/gomlx/gomlx/core/graph"
 )
 
@@ -32,12 +34,22 @@ func (s share) rearranged(f func(stack *graph.Node) *graph.Node) share {
 
 // outerShape gives the sizes of a layer that multiplies by a matrix [inputs, outputs] at several positions of each
 // sample.
-type outerShape struct{ positions, inputs, outputs int }
+type outerShape struct {
+	positions, inputs, outputs int
+	// inputAxes is positionsFirst or inputsFirst, whichever the layer has at less cost.
+	inputAxes string
+}
 
-// outer is the share [groups, inputs, outputs] of such matrices, from the stacks of the layer's input
-// [groups, positions, inputs] and of its output's gradient [groups, positions, outputs].
+// The axes of a stack, after samples and groups, as Einsum names them.
+const (
+	positionsFirst = "bgtm"
+	inputsFirst    = "bgmt"
+)
+
+// outer is the share [groups, inputs, outputs] of such matrices, from the stacks of the layer's input and of its
+// output's gradient [groups, positions, outputs].
 func outer(shape outerShape, input, delta func() *graph.Node) share {
-	s := share{stack: func() *graph.Node { return graph.Einsum("bgtm,bgtn->bgmn", input(), delta()) }}
+	s := share{stack: func() *graph.Node { return graph.Einsum(shape.inputAxes+",bgtn->bgmn", input(), delta()) }}
 	switch {
 	case shape.positions == 1:
 		squared := func(x *graph.Node) *graph.Node { return graph.Square(mergeAxes(x, []int{0}, []int{1, 2})) }
@@ -49,8 +61,12 @@ func outer(shape outerShape, input, delta func() *graph.Node) share {
 		}
 	case shape.positions*(shape.inputs+shape.outputs) < shape.inputs*shape.outputs:
 		// ‖AᵀD‖² = ⟨AAᵀ, DDᵀ⟩ (Li et al., 2022, "ghost" norms).
-		gram := func(x *graph.Node) *graph.Node { return graph.Einsum("bgtm,bgsm->bgts", x, x) }
-		s.normsSq = func() *graph.Node { return sumEach(graph.Mul(gram(input()), gram(delta()))) }
+		gram := func(axes string, x *graph.Node) *graph.Node {
+			return graph.Einsum(axes+","+strings.Replace(axes, "t", "s", 1)+"->bgts", x, x)
+		}
+		s.normsSq = func() *graph.Node {
+			return sumEach(graph.Mul(gram(shape.inputAxes, input()), gram(positionsFirst, delta())))
+		}
 	}
 	return s
 }
