@@ -67,7 +67,7 @@ func (p benchLimit) Step(in *chain.Input, out *chain.Output) error {
 }
 
 // BenchmarkRoundTrip interleaves a plugin's step with two empty calls to another process over the same transport: an
-// ordinary call, and one message each way on an open stream. It reports medians over bursts, and the step's ratio to each.
+// ordinary call, and one message each way on an open stream. It reports medians, and the step's ratio to each.
 func BenchmarkRoundTrip(b *testing.B) {
 	empty := must(Launch(Command{Args: program("empty")}))
 	defer empty.Stop()
@@ -94,13 +94,13 @@ func BenchmarkRoundTrip(b *testing.B) {
 	micros := make([][]float64, len(calls))
 	for b.Loop() {
 		for i, call := range calls {
-			start := time.Now()
 			for range burst {
+				start := time.Now()
 				if err := call(); err != nil {
 					b.Fatal(err)
 				}
+				micros[i] = append(micros[i], float64(time.Since(start).Nanoseconds())/1e3)
 			}
-			micros[i] = append(micros[i], float64(time.Since(start).Nanoseconds())/1e3/burst)
 		}
 		must(queued.Save()) // The sink catches up outside the timings.
 	}

@@ -49,6 +49,11 @@ type gradDecoder struct {
 
 func (d *gradDecoder) add(request *protocol.StepRequest) {
 	d.lengths = append(d.lengths, request.SampleGradLengths...)
+	var total uint64
+	for _, n := range request.SampleGradLengths {
+		total += n
+	}
+	d.values = slices.Grow(d.values, int(total)) // Growing chunk by chunk would double the peak memory.
 	data, start := request.SampleGrads, len(d.values)
 	n := len(data) / float64Size
 	d.values = slices.Grow(d.values, n)[:start+n]
