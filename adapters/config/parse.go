@@ -50,7 +50,7 @@ func parse(source io.Reader) (root *node, err error) {
 	}
 	file, err := parser.Parse(tokens, 0)
 	if syntax, ok := errors.AsType[yaml.Error](err); ok && syntax.GetToken() != nil {
-		return nil, at(syntax.GetToken()).errorf("not valid YAML: %s", syntax.GetMessage())
+		return nil, syntaxError(text, at(syntax.GetToken()), syntax.GetMessage())
 	} else if err != nil {
 		return nil, err
 	}
@@ -67,6 +67,16 @@ func parse(source io.Reader) (root *node, err error) {
 		}
 	}
 	return root, nil
+}
+
+// syntaxError quotes the line, which shows a stray title, or a space that only looks like one.
+func syntaxError(text string, place *node, message string) error {
+	lines := strings.Split(text, "\n")
+	line := lines[min(max(place.line, 1), len(lines))-1]
+	if strings.ContainsRune(line, '\u00a0') {
+		message = "it has a non-breaking space where a plain one belongs"
+	}
+	return place.errorf("not valid YAML: %s; the line is %.80q", message, line)
 }
 
 func at(t *token.Token) *node { return &node{line: t.Position.Line, column: t.Position.Column} }
