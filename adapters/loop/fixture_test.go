@@ -60,7 +60,7 @@ func (a asker) Step(_ *chain.Input, out *chain.Output) error {
 func newTuner(t testing.TB, o options, extra ...chain.Plugin) (*tuner, *recorder) {
 	t.Helper()
 	seen := &recorder{}
-	o.Chain.Extra = append(extra, seen)
+	o.Chain.Extra = append([]chain.Plugin{seen}, extra...)
 	tu, err := loop.New(o)
 	must(t, err)
 	return tu, seen
@@ -132,9 +132,9 @@ type trainer struct {
 	round func(float64) float64
 }
 
-func newTrainer(t testing.TB, o options, extra ...chain.Plugin) *trainer {
+func newTrainer(t testing.TB, o options) *trainer {
 	tr := &trainer{Problem: estest.New(1), factor: 1, hand: func(*trainer, *report) {}, round: func(x float64) float64 { return x }}
-	tr.tuner, tr.recorder = newTuner(t, o, extra...)
+	tr.tuner, tr.recorder = newTuner(t, o)
 	return tr
 }
 

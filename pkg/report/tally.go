@@ -84,8 +84,8 @@ func (l *noticeList) add(event string, n *runlog.Notice) {
 		}
 		i, l.kinds = len(l.kinds), append(l.kinds, noticeKind{event: event})
 	}
-	kept := l.kinds[i].kept
-	l.kinds[i].kept = append(kept[:min(len(kept), noticesOfAKind-1)], notice{n.Step, event, shorten(n.Message, maxNoticeLength)})
+	kind := &l.kinds[i]
+	kind.kept = append(kind.kept[:min(len(kind.kept), noticesOfAKind-1)], notice{n.Step, event, shorten(n.Message, maxNoticeLength)})
 }
 
 func (l *noticeList) of(event string) []notice {

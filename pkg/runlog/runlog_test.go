@@ -169,7 +169,7 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 		"CRLF":               strings.ReplaceAll(clean, "\n", "\r\n"),
 		"CR":                 strings.ReplaceAll(clean, "\n", "\r"),
 		"blank lines":        strings.ReplaceAll(clean, "\n", "\n\n \t\n"),
-		"spaces":             strings.NewReplacer(`":`, `" : `, `,"`, ` , "`).Replace(clean[strings.Index(clean, "\n"):]),
+		"spaces":             strings.NewReplacer(`":`, `" : `, `,"`, ` , "`).Replace(clean[strings.Index(clean, "\n")+1:]),
 		"a prefix":           strings.ReplaceAll(clean, `{"level"`, `2027-01-02T08:00:00Z {"level"`),
 		"counts as floats":   regexp.MustCompile(`"(step|samples|format)":\d+`).ReplaceAllString(clean, "$0.0"),
 		"foreign lines":      strings.ReplaceAll(clean, "\n", "\n"+foreign),
