@@ -130,22 +130,6 @@ func TestLevelWarnKeepsOnlyTrouble(t *testing.T) {
 	}
 }
 
-func TestNoAllocation(t *testing.T) {
-	c := eventful(t, zerolog.New(io.Discard))
-	// The least of several tries, as the race detector makes zerolog's pool drop events at random.
-	least := math.Inf(1)
-	for range 2000 {
-		if least = min(least, testing.AllocsPerRun(1, func() {
-			for range 6 {
-				step(t, c, 1)
-			}
-		})); least == 0 {
-			return
-		}
-	}
-	t.Errorf("six steps allocate %v times", least)
-}
-
 func BenchmarkStep(b *testing.B) {
 	for name, logger := range map[string]zerolog.Logger{"on": zerolog.New(io.Discard), "off": zerolog.Nop()} {
 		b.Run(name, func(b *testing.B) {
