@@ -10,6 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+Array = NDArray[np.floating]
 
 
 def least_seconds(job: Callable[[], object], values: int) -> float:
@@ -27,9 +30,9 @@ def least_seconds(job: Callable[[], object], values: int) -> float:
 
 def measure(rows: int, width: int, dtype: str) -> tuple[float, float]:
     """Returns the seconds of NumPy and of PyTorch."""
-    grads = np.full((rows, width), 0.5, dtype)
-    share = np.full(rows, 1 / rows, dtype)
-    mean = np.empty(width, dtype)
+    grads: Array = np.full((rows, width), 0.5, dtype)
+    share: Array = np.full(rows, 1 / rows, dtype)
+    mean: Array = np.empty(width, dtype)
     flat = grads.reshape(-1)
     t_grads, t_share, t_mean, t_flat = (torch.from_numpy(a) for a in (grads, share, mean, flat))
     with_numpy: list[Callable[[], object]] = [
