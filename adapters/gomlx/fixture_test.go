@@ -130,12 +130,12 @@ func wantWeights(t *testing.T, store *model.Store, want []float64) {
 
 // network has dropout and a running statistic, which a second pass could disturb.
 func network(scope *model.Scope, x *graph.Node) *graph.Node {
-	hidden := graph.Tanh(layers.Dense(scope.In("hidden"), x, true, 8))
+	hidden := graph.Tanh(layers.NewDense(scope.In("hidden"), x, 8).WithBias(true).Done())
 	if scope.IsTraining(x.Graph()) {
 		mean := scope.VariableWithValue("running_mean", 0.0).SetTrainable(false)
 		mean.SetNodeValue(graph.Add(graph.MulScalar(mean.NodeValue(x), 0.9), graph.ReduceAllMean(hidden)))
 	}
-	return layers.Dense(scope.In("out"), layers.DropoutStatic(scope, hidden, 0.2), true, 1)
+	return layers.NewDense(scope.In("out"), layers.DropoutStatic(scope, hidden, 0.2), 1).WithBias(true).Done()
 }
 
 // stream yields the batches from to end, each drawn from its own number. With no end it goes on for ever.

@@ -55,7 +55,7 @@ func TestEveryMeasurementLeavesRealModelsBitForBit(t *testing.T) {
 		}), true},
 		"lstm": {flat(func(scope *model.Scope, x *graph.Node) *graph.Node {
 			_, last, _ := lstm.New(scope, graph.Reshape(x, size, 4, 16), 5).Done()
-			return layers.Dense(scope, graph.Reshape(last, size, -1), true, classes)
+			return layers.NewDense(scope, graph.Reshape(last, size, -1), classes).WithBias(true).Done()
 		}), true},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -90,7 +90,8 @@ func (t *Trainer) budget() int64 {
 	if t.options.Budget > 0 || t.loop == nil || t.loop.EndStep < 0 || t.state.Overrun {
 		return t.options.Budget
 	}
-	return t.state.Seen + int64(max(0, t.loop.EndStep-t.loop.LoopStep-1))*int64(t.state.LargestPart)
+	meanSize := float64(t.state.Seen) / float64(max(1, t.state.Batches))
+	return t.state.Seen + int64(meanSize*float64(max(0, t.loop.EndStep-t.loop.LoopStep-1)))
 }
 
 // Dataset wraps the training data for the loop from NewLoop. It must be the outermost wrapper: any prefetching goes

@@ -196,8 +196,8 @@ func acrossBatches(store *model.Store, modelFn func(*model.Scope, *graph.Node) *
 }
 
 func normalised(scope *model.Scope, x *graph.Node) *graph.Node {
-	hidden := models.BatchNorm(scope.In("norm"), layers.Dense(scope.In("hidden"), x, false, 8))
-	return layers.Dense(scope.In("out"), graph.Tanh(hidden), true, 1)
+	hidden := models.BatchNorm(scope.In("norm"), layers.NewDense(scope.In("hidden"), x, 8).WithBias(false).Done())
+	return layers.NewDense(scope.In("out"), graph.Tanh(hidden), 1).WithBias(true).Done()
 }
 
 func floored(scope *model.Scope, x *graph.Node) *graph.Node {

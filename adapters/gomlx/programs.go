@@ -8,8 +8,6 @@ import (
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/support/exceptions"
-
-	"github.com/estune/estune/adapters/gomlx/internal/arena"
 )
 
 // programs compiles and runs the graphs that the adapter adds to the trainer's. Only the probe's holds the model, so
@@ -47,7 +45,6 @@ func (p *programs) run(key programKey, args []any, build graphFn) []*tensors.Ten
 		}
 		p.execs[key] = exec
 	}
-	defer arena.Hold(p.backend)()
 	results, err := exec.Call(args...)
 	if err != nil {
 		panic(fmt.Errorf("%s: %w", key.name, err))

@@ -22,8 +22,9 @@ type state struct {
 	// GlobalStep is gomlx's, and SinceGlobalStep counts the batches since it last moved.
 	GlobalStep      int64 `json:"global_step"`
 	SinceGlobalStep int   `json:"since_global_step"`
-	// Seen counts the samples of all batches, skipped and pending ones too.
-	Seen int64 `json:"seen"`
+	// Batches counts all batches, skipped and pending ones too, and Seen their samples.
+	Batches int64 `json:"batches"`
+	Seen    int64 `json:"seen"`
 	// LargestPart is the size of the data set's batches, short ones aside.
 	LargestPart int `json:"largest_part"`
 	// Asked is the batch size in force, or 0 before any change, and Refused one that the chain has yet to hear of.

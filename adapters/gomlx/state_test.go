@@ -14,17 +14,16 @@ import (
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/plugins/batchgrowth"
+	"github.com/estune/estune/plugins/tensorboard"
 )
 
 // growingOptions is the default chain, but that the batch grows to three parts after the fifth.
 func growingOptions() estune.Options {
 	return estune.Options{Budget: 30 * 16, Recipe: recipe.Options{
-		Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name || slices.Contains(sinks, name) }),
+		Builtins: slices.DeleteFunc(recipe.Names(), func(name string) bool { return name == batchgrowth.Name || name == tensorboard.Name }),
 		Extra:    []chain.Plugin{asking(allSums), growing(4, 48)},
 	}}
 }
-
-var sinks = []string{"logging", "tensorboard"}
 
 func checkpointed(t *testing.T, dir string, opt optimizer.Interface, options estune.Options, configure ...func(*checkpoint.Config) *checkpoint.Config,
 ) (*estune.Trainer, *checkpoint.Handler) {

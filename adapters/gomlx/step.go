@@ -98,7 +98,7 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 			t.zeroMetrics()
 		}
 		t.state.LargestPart = max(t.state.LargestPart, t.batch.draw.Size)
-		t.state.Seen += int64(t.batch.draw.Size)
+		t.state.Batches, t.state.Seen = t.state.Batches+1, t.state.Seen+int64(t.batch.draw.Size)
 		t.gather(loss)
 		t.countBatch()
 		if t.state.Pending.Parts >= t.partsWanted() {

@@ -85,6 +85,7 @@ func NewTrainer[M train.ModelFnCompatible](backend compute.Backend, store *model
 	}
 	t.Trainer = train.NewTrainer(backend, store, train.ModelFn(t.modelGraph), t.watchedLoss(), interceptor{t, opt}, trainMetrics, evalMetrics)
 	t.WithMaxExecutors(variantsPerSpec * train.DefaultMaxExecutors).OnExecCreation(t.attach)
+	keepArena(backend)
 	t.rule, t.err = ruleOf(opt)
 	if t.err == nil && (options.Budget < 0 || options.MaxBatch < 0) {
 		t.err = fmt.Errorf("the budget is %d and the largest batch %d; neither can be negative", options.Budget, options.MaxBatch)

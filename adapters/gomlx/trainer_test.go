@@ -109,24 +109,54 @@ func TestAPluginCanEndTheLoop(t *testing.T) {
 	}
 }
 
-func TestABatchThatDoesNotFitIsRefusedOnce(t *testing.T) {
-	var refused []int
-	doubling := plugin{chain.Spec{Name: "doubling", Role: chain.BatchScheduler}, func(in *chain.Input, out *chain.Output) {
-		if size := in.Observation.RefusedBatch; size > 0 {
-			refused = append(refused, size)
+func TestABatchThatDoesNotFitIsNotTriedAgain(t *testing.T) {
+	seen := &record{}
+	trainer := newTrainer(linear, sgd(), estune.Options{MaxBatch: 40, Recipe: recipe.Options{Extra: []chain.Plugin{seen}}})
+	run(t, trainer, stream{}, 2000)
+	var refused, largest int
+	for _, o := range seen.seen {
+		if largest = max(largest, o.BatchSize); o.RefusedBatch > 0 {
+			refused++
 		}
-		if refused == nil {
-			out.BatchSize = 2 * in.Observation.BatchSize
-		}
-	}}
-	options, _ := recorded(t, fixedStep(0.05), doubling)
-	options.MaxBatch = 40
-	trainer := newTrainer(linear, sgd(), options)
-	run(t, trainer, stream{}, 7)
-	wantWeights(t, trainer.Store(), descend(0.05, 1, 2, 2, 2))
-	if !slices.Equal(refused, []int{64}) {
-		t.Errorf("the chain heard of %v as refused", refused)
 	}
+	if refused != 1 || largest != 32 || trainer.Decision().BatchSize != 32 {
+		t.Errorf("%d batches were refused, the largest was %d, and the last decision is %+v", refused, largest, trainer.Decision())
+	}
+	wantTruth(t, weightsOf(trainer.Store()))
+}
+
+func TestTheOrderOfPluginsChangesNothing(t *testing.T) {
+	finish := func(reorder func([]chain.Plugin)) *estune.Trainer {
+		plugins, err := recipe.Plugins(recipe.Options{})
+		check(t, err)
+		reorder(plugins)
+		options, _ := recorded(t, plugins...)
+		trainer := newTrainer(linear, sgd(), options)
+		run(t, trainer, stream{}, 2000)
+		return trainer
+	}
+	listed, reversed := finish(func([]chain.Plugin) {}), finish(slices.Reverse)
+	wantSameVariables(t, reversed.Store(), listed.Store(), "/metrics")
+	if listed.Chain().Steps() == 2000 {
+		t.Error("the batch never grew")
+	}
+}
+
+func TestNegativeCurvatureAndANegativeLossKeepTheStepSensible(t *testing.T) {
+	// This loss is concave far from its minimum, and below zero everywhere.
+	concave := func(labels, predictions []*graph.Node) *graph.Node {
+		return graph.AddScalar(graph.Log1p(graph.Square(graph.Sub(labels[0], predictions[0]))), -20)
+	}
+	seen := &record{}
+	trainer := estune.NewTrainer(backend, newStore(), linear, concave, sgd(), nil, nil, estune.Options{Recipe: recipe.Options{Extra: []chain.Plugin{seen}}})
+	run(t, trainer, stream{}, 800)
+	if !slices.ContainsFunc(seen.seen, func(o chain.Observation) bool { return o.Probe.Curvature < 0 }) {
+		t.Error("no probe met negative curvature")
+	}
+	if i := slices.IndexFunc(seen.decisions[:len(seen.decisions)-1], func(d chain.Decision) bool { return !(d.StepSize > 0) }); i >= 0 {
+		t.Errorf("decision %d is %+v", i, seen.decisions[i])
+	}
+	wantTruth(t, weightsOf(trainer.Store()))
 }
 
 func TestScalingTheLossChangesOnlyUnits(t *testing.T) {

@@ -210,8 +210,8 @@ func TestARunOfNothingButNaNEndsWithAnError(t *testing.T) {
 func TestGomlxBatchNormIsRefusedWhereItIsWrong(t *testing.T) {
 	build := func(configure func(*norm.BatchNormBuilder) *norm.BatchNormBuilder) error {
 		_, err := newTrainer(func(scope *model.Scope, x *graph.Node) *graph.Node {
-			hidden := configure(norm.BatchNorm(scope, layers.Dense(scope.In("hidden"), x, true, 4), -1)).Done()
-			return layers.Dense(scope.In("out"), hidden, true, 1)
+			hidden := configure(norm.BatchNorm(scope, layers.NewDense(scope.In("hidden"), x, 4).WithBias(true).Done(), -1)).Done()
+			return layers.NewDense(scope.In("out"), hidden, 1).WithBias(true).Done()
 		}, sgd(), estune.Options{}).TrainStep(draw(0, 8).batch())
 		return err
 	}

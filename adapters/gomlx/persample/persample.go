@@ -8,6 +8,7 @@ package persample
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/gomlx/gomlx/core/autodiff"
 	"github.com/gomlx/gomlx/core/graph"
@@ -133,7 +134,7 @@ func (s *Split) descend(u use) error {
 func (s *Split) gradientOf(node *graph.Node) *graph.Node {
 	if s.gradients == nil {
 		s.gradients = map[*graph.Node]*graph.Node{}
-		wanted := append(s.wanted, s.weights...)
+		wanted := slices.Concat(s.wanted, s.weights)
 		for i, gradient := range autodiff.Gradient(s.loss, wanted...) {
 			s.gradients[wanted[i]] = gradient
 		}

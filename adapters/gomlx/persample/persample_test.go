@@ -12,7 +12,7 @@ import (
 	"github.com/gomlx/compute/gobackend"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/autodiff"
-	. "github.com/gomlx/gomlx/core/graph" //nolint:staticcheck // Models are written so.
+	. "github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/core/tensors/images"
 	"github.com/gomlx/gomlx/ml/layers"
@@ -54,7 +54,7 @@ func weight(s *model.Scope, name string, dims ...int) *model.Variable {
 }
 
 func head(s *model.Scope, x *Node) *Node {
-	return layers.Dense(s.In("head"), Reshape(x, x.Shape().Dimensions[0], -1), true, classes)
+	return layers.NewDense(s.In("head"), Reshape(x, x.Shape().Dimensions[0], -1), classes).WithBias(true).Done()
 }
 
 func convolving(configure func(*layers.ConvBuilder) *layers.ConvBuilder) modelFn {
@@ -234,7 +234,9 @@ func compare(t *testing.T, p problem) {
 
 func TestRefusesWhatItCannotSplit(t *testing.T) {
 	after := func(f modelFn) modelFn {
-		return func(s *model.Scope, x *Node) *Node { return head(s, f(s, layers.Dense(s, x, true, 4))) }
+		return func(s *model.Scope, x *Node) *Node {
+			return head(s, f(s, layers.NewDense(s, x, 4).WithBias(true).Done()))
+		}
 	}
 	for reason, problems := range map[string][]problem{
 		"samples meet": {

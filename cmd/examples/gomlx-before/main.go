@@ -24,8 +24,8 @@ var backend = gobackend.GetBackend()
 
 func network(scope *model.Scope, images *graph.Node) *graph.Node {
 	pixels := graph.Reshape(images, images.Shape().Dim(0), -1)
-	hidden := activation.Relu(layers.Dense(scope.In("hidden"), pixels, true, 64))
-	return layers.Dense(scope.In("output"), hidden, true, 10)
+	hidden := activation.Relu(layers.NewDense(scope.In("hidden"), pixels, 64).WithBias(true).Done())
+	return layers.NewDense(scope.In("output"), hidden, 10).WithBias(true).Done()
 }
 
 func inMemory(name string, samples data.Samples) (*dataset.InMemoryDataset, error) {
