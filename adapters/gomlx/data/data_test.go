@@ -167,6 +167,7 @@ func TestTextAsPeopleSaveIt(t *testing.T) {
 		"BOM and CRLF": "\ufeff" + strings.ReplaceAll(clean, "\n", "\r\n"),
 		"CR":           strings.ReplaceAll(clean, "\n", "\r"),
 		"decomposed":   strings.ReplaceAll(clean, "é", "e\u0301"),
+		"blank lines":  clean + "\n \n",
 		"UTF-16":       utf16,
 	} {
 		if got := read(text); got.Classes != want.Classes || got.Train.Checksum() != want.Train.Checksum() {

@@ -62,7 +62,8 @@ func readText(name string, r io.Reader) (*Set, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	text := lineEnds.Replace(norm.NFC.String(string(decoded)))
+	// Editors add and remove white space at the end.
+	text := strings.TrimRight(lineEnds.Replace(norm.NFC.String(string(decoded))), " \t\n")
 
 	const testShare = 10
 	length := utf8.RuneCountInString(text)

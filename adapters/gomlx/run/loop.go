@@ -13,7 +13,7 @@ import (
 )
 
 // errHopeless marks a failure that resuming would only repeat.
-var errHopeless = errors.New("no bad gradient has reached the weights, but the run cannot go on; start again with --lr auto or a lower rate")
+var errHopeless = errors.New("the weights are finite, but too large to go on from; start again with --lr auto or a lower rate")
 
 // leastScored is the least number of training samples behind the final loss. A short run scores no more than it saw.
 const leastScored = 500
@@ -157,5 +157,11 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 	if err := s.folder.WriteJSON(SummaryFile, summary); err != nil {
 		return nil, err
 	}
-	return summary, s.folder.WriteReport(s.folder.File(LogFile))
+	if err := s.folder.WriteReport(s.folder.File(LogFile)); err != nil {
+		return summary, err
+	}
+	if !summary.TrainLoss.IsKnown() {
+		return summary, fmt.Errorf("the final loss is not finite\n%w", errHopeless)
+	}
+	return summary, nil
 }

@@ -105,9 +105,14 @@ func TestGradientsThatOverflowNeverReachTheWeights(t *testing.T) {
 	check(t, os.WriteFile(unguarded, []byte("mode: monitor\n"), 0o644))
 	s := tinySettings(t)
 	s.Rate, s.Config, s.Steps = "1e30", unguarded, 500
+	short := s
+	short.Steps = 20
+	_, err := Train(t.Context(), Options{Settings: short, Out: t.TempDir()})
+	wantError(t, err, "the final loss is not finite")
+
 	var progress bytes.Buffer
 	out := t.TempDir()
-	_, err := Train(t.Context(), Options{Settings: s, Out: out, Progress: &progress, CheckpointEvery: 1})
+	_, err = Train(t.Context(), Options{Settings: s, Out: out, Progress: &progress, CheckpointEvery: 1})
 	wantError(t, err, "not finite", "--lr auto")
 	if strings.Count(progress.String(), "skipped") != 1 {
 		t.Errorf("the progress is %q", progress.String())

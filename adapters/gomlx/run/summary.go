@@ -76,7 +76,7 @@ func (s *Summary) String() string {
 		row("test accuracy", "%.1f%%", 100*accuracy)
 		row("training loss", "%.4g, from %.4g (test loss %.4g)", s.TrainLoss.Or(0), s.FirstLoss.Or(0), s.TestLoss.Or(0))
 	} else {
-		row("loss", "overflows: the weights are too large; use --lr %s or a lower rate", AutoRate)
+		row("loss", "not finite")
 	}
 	row("step size", "up to %.3g; a limit cut it in %d of %d updates", s.LargestStepSize, s.Limited, s.Updates)
 	if s.LargestBatch > settings.Batch {
