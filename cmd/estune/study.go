@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -29,18 +30,6 @@ func newStudyCommand() *cobra.Command {
 	flags.IntVar(&o.Seeds, "seeds", 0, fmt.Sprintf("the runs under each sampler (default %d)", defaults.Seeds))
 	flags.StringVar(&o.Out, "out", "", "the study's `folder` (default: a new one in "+study.DefaultParent+"/)")
 	flags.BoolVar(&o.Resume, "resume", false, "go on with the study in --out, or with the latest in "+study.DefaultParent+"/")
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := settle(); err != nil {
-			return err
-		}
-		ctx, stop := interruptible(cmd.Context())
-		defer stop()
-		o.Progress = cmd.ErrOrStderr()
-		verdict, err := study.Run(ctx, o)
-		if verdict != nil {
-			fmt.Fprint(cmd.OutOrStdout(), verdict)
-		}
-		return err
-	}
+	cmd.RunE = trainingAction(settle, &o.Progress, func(ctx context.Context) (*study.Verdict, error) { return study.Run(ctx, o) })
 	return cmd
 }

@@ -16,10 +16,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/remote"
 	"github.com/estune/estune/pkg/runlog"
 )
 
-const childVariable = "ESTUNE_TEST_CHILD"
+const childVariable, pluginArgument = "ESTUNE_TEST_CHILD", "be-a-plugin"
 
 // childJob is a run in a process of its own.
 type childJob struct {
@@ -31,6 +33,10 @@ type childJob struct {
 }
 
 func TestMain(m *testing.M) {
+	if os.Args[len(os.Args)-1] == pluginArgument {
+		remote.Serve(func(struct{}) (*counter, error) { return new(counter), nil })
+		return
+	}
 	var job childJob
 	if json.Unmarshal([]byte(os.Getenv(childVariable)), &job) != nil {
 		os.Exit(m.Run())
@@ -112,4 +118,33 @@ func TestAFullDiskDestroysNothing(t *testing.T) {
 		mustTrain(t, Options{Out: out, Resume: true})
 		wantSameEnd(t, out, unbroken)
 	}
+}
+
+// counter stops a run at its 25th update, which it knows only from its own state.
+type counter struct{ chain.JSONState[int] }
+
+func (*counter) Spec() chain.Spec {
+	return chain.Spec{Name: "counter", Role: chain.Monitor, StateVersion: 1}
+}
+
+func (c *counter) Step(_ *chain.Input, out *chain.Output) error {
+	c.State++
+	out.Stop, out.Reason = c.State == 25, "that is enough"
+	return nil
+}
+
+func TestAnExternalPluginIsResumedAndCanStopTheRun(t *testing.T) {
+	self, err := os.Executable()
+	check(t, err)
+	s, out, unbroken := tinySettings(t), t.TempDir(), t.TempDir()
+	s.Config = filepath.Join(t.TempDir(), "estune.yaml")
+	check(t, os.WriteFile(s.Config, fmt.Appendf(nil, "external: {counter: {command: [%q, %s]}}", self, pluginArgument), 0o644))
+	mustTrain(t, Options{Settings: s, Out: unbroken})
+	interruptAt(t, 10, Options{Settings: s, Out: out})
+	for range 2 {
+		if summary := mustTrain(t, Options{Out: out, Resume: true}); summary.Updates != 25 || !strings.Contains(summary.String(), "that is enough") {
+			t.Errorf("the run ends with\n%v", summary)
+		}
+	}
+	wantSameEnd(t, out, unbroken)
 }
