@@ -235,6 +235,13 @@ type rig struct {
 // shortTimeout is waited out by the tests of deadlines, and is long enough for a step on a busy machine.
 const shortTimeout = time.Second
 
+func timeoutFor(fault string) time.Duration {
+	if strings.HasPrefix(fault, "hang") {
+		return shortTimeout
+	}
+	return DefaultTimeout
+}
+
 func newRig(t *testing.T, c Command, settings any) *rig {
 	t.Helper()
 	r := &rig{output: &transcript{}}

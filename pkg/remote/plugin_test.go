@@ -21,7 +21,7 @@ func TestFailedLimitLeavesItsLastValue(t *testing.T) {
 	} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, Command{Name: "brake", Timeout: shortTimeout}, puppetSettings{Role: chain.Limit, Fault: fault, At: 3})
+			r := newRig(t, Command{Name: "brake", Timeout: timeoutFor(fault)}, puppetSettings{Role: chain.Limit, Fault: fault, At: 3})
 			for step, want := range []float64{1. / 2, 1. / 3, 1. / 4, 1. / 4, 1. / 4} {
 				if d := r.step(); d.StepSize != want || d.StepRule != "brake" {
 					t.Fatalf("step %d: %+v; want the step size %g", step, d, want)
@@ -98,7 +98,7 @@ func TestSettingsReachThePlugin(t *testing.T) {
 
 func TestLargeStateIsSavedAndRestored(t *testing.T) {
 	t.Parallel()
-	const size = maxMessageSize
+	const size = maxMessageSize * 4 / 5 // As base64 it is larger than any one message may be.
 	first := newRig(t, Command{}, puppetSettings{Role: chain.Monitor, StateSize: size})
 	first.step()
 	first.step()
@@ -180,7 +180,7 @@ func TestClose(t *testing.T) {
 	} {
 		t.Run(c.program+" "+c.fault, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, Command{Args: program(c.program), Timeout: shortTimeout / 2}, puppetSettings{Role: chain.Monitor, Fault: c.fault})
+			r := newRig(t, Command{Args: program(c.program), Timeout: timeoutFor(c.fault)}, puppetSettings{Role: chain.Monitor, Fault: c.fault})
 			if err := r.Close(); c.cause != "" {
 				expectError(t, err, c.cause)
 			} else if err != nil {

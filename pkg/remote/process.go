@@ -165,7 +165,7 @@ func (p *Process) Configure(settingsJSON []byte) (Plugin, error) {
 	r.spec.Name = cmp.Or(p.command.Name, r.spec.Name)
 	r.wants = gradRequests{step: -1, next: r.spec.FirstMeasure.Has(chain.MeasureSampleGrads)}
 	if r.spec.Role == chain.Sink && !p.command.WaitForSink {
-		return newSink(r), nil
+		return newSink(r, sinkBacklog), nil
 	}
 	return r, nil
 }

@@ -45,8 +45,8 @@ type savedState struct {
 	err  error
 }
 
-func newSink(remote *remotePlugin) *sink {
-	s := &sink{remote: remote, queue: make(chan func(), sinkBacklog+1), done: make(chan struct{})}
+func newSink(remote *remotePlugin, backlog int) *sink {
+	s := &sink{remote: remote, queue: make(chan func(), backlog+1), done: make(chan struct{})}
 	go func() {
 		defer close(s.done)
 		for job := range s.queue {
@@ -68,7 +68,7 @@ func (s *sink) Step(in *chain.Input, _ *chain.Output) error {
 	if s.isClosed {
 		return errors.New("it is closed")
 	}
-	if len(s.queue) >= sinkBacklog {
+	if len(s.queue) >= cap(s.queue)-1 {
 		s.miss(in)
 		return nil
 	}
@@ -93,7 +93,7 @@ func (s *sink) deliver(input *protocol.Input) {
 
 func (s *sink) miss(in *chain.Input) {
 	if s.missedInAll == 0 {
-		go s.remote.process.child.console.tell(fmt.Sprintf("this sink is %d steps behind, and misses steps until it catches up", sinkBacklog))
+		go s.remote.process.child.console.tell("this sink is too far behind, and misses steps until it catches up")
 	}
 	s.missed++
 	s.missedInAll++

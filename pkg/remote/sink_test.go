@@ -39,13 +39,16 @@ func TestSinkSeesEveryStepBeforeItsStateIsSaved(t *testing.T) {
 func TestStuckSinkNeverStallsTraining(t *testing.T) {
 	t.Parallel()
 	gate := filepath.Join(t.TempDir(), "gate")
-	r := newRig(t, Command{Timeout: time.Hour}, puppetSettings{Role: chain.Sink, Gate: gate})
+	r := newRig(t, Command{Timeout: time.Hour, WaitForSink: true}, puppetSettings{Role: chain.Sink, Gate: gate})
+	const backlog = 200
+	r.plugin = newSink(r.plugin.(*remotePlugin), backlog)
+	r.Chain = must(chain.New(r.plugin))
 	queue := r.plugin.(*sink).queue
 	r.step()
 	eventually(t, "the sink has its first step", func() bool { return len(queue) == 0 })
 	const missed = 50
-	for step := range sinkBacklog + missed {
-		if step == sinkBacklog+10 {
+	for step := range backlog + missed {
+		if step == backlog+10 {
 			r.Note("late", "in a missed step")
 		}
 		r.step()
@@ -59,17 +62,26 @@ func TestStuckSinkNeverStallsTraining(t *testing.T) {
 	eventually(t, "the sink catches up", func() bool { return len(queue) == 0 })
 	r.step()
 	want := []string{"late: in a missed step", fmt.Sprintf("steps_missed: this sink fell behind and missed %d steps", missed)}
-	if s := r.state(); s.Steps != sinkBacklog+2 || !slices.Equal(s.Events, want) {
+	if s := r.state(); s.Steps != backlog+2 || !slices.Equal(s.Events, want) {
 		t.Errorf("its state is %+v", s)
 	}
 	expectError(t, r.Close(), fmt.Sprintf("missed %d steps", missed))
+}
+
+func TestSinkIsQueuedByDefault(t *testing.T) {
+	t.Parallel()
+	gate := filepath.Join(t.TempDir(), "gate")
+	r := newRig(t, Command{Timeout: shortTimeout}, puppetSettings{Role: chain.Sink, Gate: gate})
+	if r.step(); r.Err() != nil {
+		t.Errorf("the step waited for the sink: %v", r.Err())
+	}
 }
 
 func TestFailedSinkIsNamed(t *testing.T) {
 	for fault, cause := range map[string]string{"exit": "exit status 7", "hang": "did not answer", "nonsense": "cannot set the step size"} {
 		t.Run(fault, func(t *testing.T) {
 			t.Parallel()
-			r := newRig(t, Command{Timeout: shortTimeout}, puppetSettings{Role: chain.Sink, Fault: fault, At: 2})
+			r := newRig(t, Command{Timeout: timeoutFor(fault)}, puppetSettings{Role: chain.Sink, Fault: fault, At: 2})
 			eventually(t, "the failure shows", func() bool { return r.step().StepSize != 10 || r.Err() != nil })
 			expectError(t, r.Err(), `plugin "puppet"`, cause)
 			if err := r.Close(); err != nil {
