@@ -29,7 +29,7 @@ var names = []string{SampleImages, SampleText, FashionMNIST, CIFAR100}
 func IsName(source string) bool { return slices.Contains(names, source) }
 
 // installedFashion is where Debian's package dataset-fashion-mnist puts the data.
-var installedFashion = "/usr/share/datasets/fashion-mnist"
+const installedFashion = "/usr/share/datasets/fashion-mnist"
 
 //go:embed sample/text.txt.gz
 var textSample []byte
@@ -46,7 +46,7 @@ func TextSample() (*Set, error) {
 // Open reads a data set by its name or its path. Only a name can start a download, which shows its progress on
 // progress and goes into the user's cache folder.
 func Open(ctx context.Context, source string, progress io.Writer) (*Set, error) {
-	name, path := source, source
+	name, path := filepath.Base(source), source
 	switch source {
 	case SampleImages:
 		return FashionSample()
@@ -67,8 +67,6 @@ func Open(ctx context.Context, source string, progress io.Writer) (*Set, error) 
 			return nil, err
 		}
 		name, path = "CIFAR-100", file
-	default:
-		name = filepath.Base(source)
 	}
 	set, err := readPath(name, path)
 	if err != nil {

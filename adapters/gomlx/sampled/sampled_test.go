@@ -54,8 +54,11 @@ func samplers(t *testing.T) map[string]*sampler.Sampler {
 	return all
 }
 
-func take(d *Dataset, count int) (inputs []any) {
-	for batch := range d.Iter() {
+func take(t *testing.T, d *Dataset, count int) (inputs []any) {
+	for batch, err := range d.Iter() {
+		if err != nil {
+			t.Fatal(err)
+		}
 		if inputs = append(inputs, batch.Inputs[0].Value()); len(inputs) == count {
 			break
 		}
@@ -65,14 +68,14 @@ func take(d *Dataset, count int) (inputs []any) {
 
 func TestPrefetchingLosesNoBatch(t *testing.T) {
 	for name, s := range samplers(t) {
-		want := take(New(s, gather), 9)
+		want := take(t, New(s, gather), 9)
 		first := New(samplers(t)[name], gather)
-		got := append(take(first, 2), take(first, 3)...)
+		got := append(take(t, first, 2), take(t, first, 3)...)
 		restored := samplers(t)[name]
 		if err := restored.Restore(first.State()); err != nil {
 			t.Fatal(err)
 		}
-		if got = append(got, take(New(restored, gather), 4)...); !reflect.DeepEqual(got, want) {
+		if got = append(got, take(t, New(restored, gather), 4)...); !reflect.DeepEqual(got, want) {
 			t.Errorf("%s gave %v, want %v", name, got, want)
 		}
 	}
@@ -122,8 +125,11 @@ func TestNoiseThroughTheDropInIsUnbiased(t *testing.T) {
 			trainer := gomlx.NewTrainer(device, model.NewStore(), linearModel, weightedMean, gomlx.Momentum{}, nil, nil, gomlx.Options{Chain: tuner})
 			_ = trainer.AccumulateGradients(c.parts)
 			var estimates []float64
-			for batch := range New(s, gather).Iter() {
-				if _, err := trainer.TrainStep(batch); err != nil {
+			for batch, err := range New(s, gather).Iter() {
+				if err == nil {
+					_, err = trainer.TrainStep(batch)
+				}
+				if err != nil {
 					t.Fatal(err)
 				}
 				// A probe across the end of an epoch compares batches of two shuffles.

@@ -77,7 +77,8 @@ func compare(values [][]float64, tolerance float64) Comparison {
 	var residual float64
 	for i, bySeed := range values {
 		for seed, x := range bySeed {
-			residual += math.Pow(x-c.Means[i]-seedMeans[seed]+grand, 2)
+			deviation := x - c.Means[i] - seedMeans[seed] + grand
+			residual += deviation * deviation
 		}
 	}
 	if freedom := float64((samplers - 1) * (seeds - 1)); freedom > 0 && residual > 0 {

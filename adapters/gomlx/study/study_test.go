@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -51,7 +52,7 @@ func softmaxRegression(task *run.Task) (loss, fullNormSq, sampleNormSq float64) 
 	images, weights := task.Data.Train.(*data.Images), append(values("weights"), values("biases")...)
 	full := make([]float64, len(weights))
 	for i, label := range images.Labels {
-		x := append(images.Inputs()[i*16:][:16], 1)
+		x := slices.Concat(images.Inputs()[i*16:][:16], []float32{1})
 		logits, gradient := make([]float64, 3), make([]float64, len(weights))
 		for k, w := range weights {
 			logits[k%3] += float64(w) * float64(x[k/3])
