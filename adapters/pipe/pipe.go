@@ -3,6 +3,7 @@ package pipe
 
 import (
 	"bufio"
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -49,7 +50,7 @@ type Server struct {
 // NewServer returns a server for the chain, which the caller closes.
 func NewServer(c *chain.Chain, options Options) *Server { return &Server{chain: c, options: options} }
 
-// Serve answers each line of r with one line on w, until r ends.
+// Serve answers each line of r with one line on w, until r ends. It passes over blank lines.
 func (s *Server) Serve(r io.Reader, w io.Writer) error {
 	out := bufio.NewWriter(w)
 	s.replies = zerolog.New(out)
@@ -59,6 +60,8 @@ func (s *Server) Serve(r io.Reader, w io.Writer) error {
 		switch {
 		case errors.Is(err, io.EOF):
 			return nil
+		case err == nil && len(bytes.TrimSpace(line)) == 0:
+			continue
 		case err == nil:
 			err = s.answer(line)
 		case !errors.Is(err, runlog.ErrLineTooLong):

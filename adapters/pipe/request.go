@@ -40,6 +40,7 @@ type note struct {
 
 var decoding = json.JoinOptions(
 	json.RejectUnknownMembers(true),
+	json.MatchCaseInsensitiveNames(true),
 	json.WithUnmarshalers(json.JoinUnmarshalers(json.UnmarshalFromFunc(readValue), json.UnmarshalFromFunc(readNumber))),
 )
 
@@ -124,7 +125,7 @@ func explain(err error) error {
 
 func describe(t reflect.Type) string {
 	switch {
-	case t == nil || t == reflect.TypeFor[chain.Value]() || t.Kind() == reflect.Float64:
+	case t == nil || t.Kind() == reflect.Pointer: // readValue and readNumber are handed pointers.
 		return "a number"
 	case t.Kind() == reflect.Slice:
 		return "a list"

@@ -2,6 +2,7 @@
 package main
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/signal"
@@ -21,6 +22,7 @@ func main() {
 	root.AddCommand(command.New())
 	if err := root.Execute(); err != nil {
 		fmt.Fprintln(os.Stderr, "estune:", err)
+		_ = json.NewEncoder(os.Stdout).Encode(map[string]string{"error": err.Error()}) // For the parent to raise.
 		os.Exit(1)
 	}
 }

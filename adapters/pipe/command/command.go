@@ -2,6 +2,7 @@
 package command
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/estune/estune/adapters/config"
 	"github.com/estune/estune/adapters/pipe"
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
@@ -16,8 +18,8 @@ import (
 )
 
 type flags struct {
-	mode, rate, schedule, log string
-	options                   pipe.Options
+	mode, rate, schedule, log, config string
+	options                           pipe.Options
 }
 
 // New returns the subcommand.
@@ -39,37 +41,43 @@ batch and what to measure next. A line that cannot be used is answered {"error":
 	set.StringVar(&f.mode, "mode", "", "auto, guard or monitor (default: guard with a number for --lr, else auto)")
 	set.StringVar(&f.schedule, "schedule", "", "constant, harmonic, polynomial or cosine (default: the step rule's own)")
 	set.StringVar(&f.log, "log", "", "add the run's events to this `file`, for estune report")
+	set.StringVar(&f.config, "config", "", "configuration `file` with the chain and its settings; flags override it")
 	set.BoolVar(&f.options.Terse, "terse", false, "reply to a step with only what the loop must act on")
 	return cmd
 }
 
-func (f *flags) recipe() (recipe.Options, error) {
-	o := recipe.Options{Mode: recipe.Mode(f.mode)}
-	o.Settings.StepSize.Schedule = schedule.Kind(f.schedule)
+// plan lays the flags over the configuration file.
+func (f *flags) plan() (*config.File, error) {
+	o, err := config.Load(f.config)
+	if err != nil {
+		return nil, err
+	}
+	o.Mode = cmp.Or(recipe.Mode(f.mode), o.Mode)
+	o.Settings.StepSize.Schedule = cmp.Or(schedule.Kind(f.schedule), o.Settings.StepSize.Schedule)
 	if f.options.Steps < 0 {
-		return o, fmt.Errorf("--steps is %d; it cannot be negative", f.options.Steps)
+		return nil, fmt.Errorf("--steps is %d; it cannot be negative", f.options.Steps)
 	}
 	if f.rate != "auto" {
 		rate, err := strconv.ParseFloat(f.rate, 64)
 		if err != nil || !(rate > 0 && rate <= math.MaxFloat64) {
-			return o, fmt.Errorf("--lr is %q; it must be auto or a positive number", f.rate)
+			return nil, fmt.Errorf("--lr is %q; it must be auto or a positive number", f.rate)
 		}
 		if o.Mode == recipe.Auto {
-			return o, errors.New("--mode auto chooses the step size itself; leave out --lr, or use --mode guard")
+			return nil, errors.New("the mode auto chooses the step size itself; leave out --lr, or use --mode guard")
 		}
 		if f.options.StepSize = chain.Known(rate); o.Mode == "" {
 			o.Mode = recipe.Guard
 		}
 	}
 	if o.Mode == recipe.Monitor && f.schedule != "" {
-		return o, errors.New("--mode monitor changes no step size; leave out --schedule")
+		return nil, errors.New("the mode monitor changes no step size; leave out --schedule")
 	}
 	f.options.NeedsOwnStepSize = o.Mode == recipe.Guard
 	return o, nil
 }
 
 func (f *flags) serve(cmd *cobra.Command) (err error) {
-	options, err := f.recipe()
+	plan, err := f.plan()
 	if err != nil {
 		return err
 	}
@@ -79,9 +87,9 @@ func (f *flags) serve(cmd *cobra.Command) (err error) {
 			return openErr
 		}
 		defer func() { err = errors.Join(err, log.Close()) }()
-		options.Logger, f.options.AfterReply = &log.logger, log.flush
+		plan.Logger, f.options.AfterReply = &log.logger, log.flush
 	}
-	c, err := recipe.New(options)
+	c, err := plan.NewChain()
 	if err != nil {
 		return err
 	}

@@ -52,7 +52,9 @@ def _unwatch(reference: "weakref.ref[Watcher]") -> None:
 
 def _watched(backward: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(backward)
-    def watched(tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None, *rest: Any, **named: Any) -> None:
+    def watched(
+        tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None, *rest: Any, **named: Any
+    ) -> None:
         # Checkpointing starts passes within a pass, and __torch_function__ sends a call here a second time.
         if _thread.is_inside or torch._C._current_graph_task_id() != -1:
             return backward(tensors, grad_tensors, retain_graph, *rest, **named)

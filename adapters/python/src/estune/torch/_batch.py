@@ -33,12 +33,13 @@ class Squares:
 @dataclass
 class Batch:
     passes: Squares
-    """Each pass's gradient, squared and divided by its number of samples."""
+    """Each pass's gradient, or each sample's share of it, squared and divided by its number of samples."""
     samples: Squares
     """Each sample's own gradient, squared."""
     losses: list[Tensor | None] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """The samples of each pass: 0 for one that went over the samples of the pass before."""
+    squared_passes: int = 0
     loss_scale: Tensor | None = None
     raw_norm_sq: list[Tensor] = field(default_factory=list)
     """The terms of ‖g‖² straight after the latest pass, before any clipping."""

@@ -13,7 +13,7 @@ from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
 from estune.torch._update import Update
-from estune.torch._vectors import Block, Sums, Vector, gradients, real, weights
+from estune.torch._vectors import Block, Sums, Vector, gradients, length_sq, over, real, weights
 
 _IN_METRIC = frozenset(("metric", "probe", "noise", "distance", "weights"))
 _ROUNDING = 1e-4
@@ -89,7 +89,7 @@ class Observer:
         batch = self._recorder.batch
         if batch.samples.parts and batch.samples.parts == sum(batch.sizes):
             return batch.samples
-        return batch.passes if batch.passes.parts and batch.passes.parts == len(batch.sizes) else None
+        return batch.passes if batch.passes.parts and batch.squared_passes == len(batch.sizes) else None
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None, has_metric: bool) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure
@@ -101,19 +101,19 @@ class Observer:
             if self._update.is_adam and has_metric and ratio:
                 grad = block.flat(grads)
                 diagonal = self._update.diagonal(block, grad)
-                norm = _over(grad, diagonal).dot(grad)
+                norm = over(grad, diagonal).dot(grad)
             if not ratio or not has_metric:
                 continue
             if norm is not None:
                 sums.add("metric", norm, ratio)
             if "distance" in measure:
-                sums.add("distance", _length_sq(block.moved(self.origin), diagonal), 1 / ratio)
+                sums.add("distance", length_sq(block.moved(self.origin), diagonal), 1 / ratio)
             if "weights" in measure:
-                sums.add("weights", _length_sq(block.join(block.params), diagonal), 1 / ratio)
+                sums.add("weights", length_sq(block.join(block.params), diagonal), 1 / ratio)
             if squares is not None:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:
-                _reduce_probe(sums, block, probe, diagonal, ratio)
+                probe.reduce(sums, block, diagonal, ratio)
         for term in probe.curvature if probe else ():
             sums.add("curvature", term, self._update.sign)
 
@@ -159,14 +159,6 @@ class Observer:
         return line
 
 
-def _over(grad: Tensor, diagonal: Tensor | None) -> Tensor:
-    return grad if diagonal is None else grad / diagonal
-
-
-def _length_sq(move: Tensor, diagonal: Tensor | None) -> Tensor:
-    return move.dot(move if diagonal is None else move * diagonal)
-
-
 def _reduce_squares(sums: Sums, block: Block, squares: Squares, diagonal: Tensor | None, ratio: float) -> None:
     if diagonal is None:
         terms = [squares.sums[p] for p in block.params if p in squares.sums]
@@ -175,12 +167,3 @@ def _reduce_squares(sums: Sums, block: Block, squares: Squares, diagonal: Tensor
         terms = [(block.join(each) / diagonal).sum()]
     for term in terms:
         sums.add("part", term, ratio)
-
-
-def _reduce_probe(sums: Sums, block: Block, probe: Probe, diagonal: Tensor | None, ratio: float) -> None:
-    sums.add("step", _length_sq(block.moved(probe.before), diagonal), 1 / ratio)
-    old, new = block.flat(probe.old_grad), block.flat(probe.grad_before)
-    weighted = _over(old, diagonal)
-    sums.add("old", weighted.dot(old), ratio)
-    sums.add("cross", weighted.dot(new), ratio)
-    sums.add("new", _over(new, diagonal).dot(new), ratio)

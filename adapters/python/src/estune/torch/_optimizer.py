@@ -15,15 +15,15 @@ from estune.torch import _state
 from estune.torch._backward import watch
 from estune.torch._chain import Chain, logger
 from estune.torch._observer import Observer
-from estune.torch._probe import Probe
+from estune.torch._probe import Probe, kept
 from estune.torch._ranks import Ranks
-from estune.torch._recorder import Recorder
+from estune.torch._recorder import Recorder, Settings
 from estune.torch._sampler import BatchSampler
 from estune.torch._samples import couples_samples, sample_gradients
 from estune.torch._sizes import Sizes
 from estune.torch._tape import unnoted
 from estune.torch._update import Update
-from estune.torch._vectors import copied, gradients, real, weights
+from estune.torch._vectors import gradients, real, weights
 
 _Loss = TypeVar("_Loss")
 _MAX_SAMPLE_GRAD_VALUES = 2_000_000  # What fits on one line of the pipe.
@@ -39,6 +39,7 @@ def wrap(
     sampler: BatchSampler | None = None,
     grow: bool | None = None,
     micro_batches: bool = True,
+    sample_norms: int | None = None,
     model: nn.Module | None = None,
     schedule: Literal["constant", "harmonic", "polynomial", "cosine"] | None = None,
     log: str | os.PathLike[str] | None = None,
@@ -60,6 +61,8 @@ def wrap(
             next_batch_size and reports its sizes.
         micro_batches: Whether each backward pass of a step has samples of its own. Pass False if the passes are terms
             of one loss, as for a GAN's real and fake images.
+        sample_norms: Take the noise from the gradient norms of up to this many samples of each pass, at little cost.
+            It is for dense layers and convolutions, under a loss in which each sample has a term of its own.
         model: The model, which spares probes the search for its running statistics.
         schedule: The decay of the step size.
         log: A file to which the run's events are added, for `estune report`.
@@ -67,17 +70,24 @@ def wrap(
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
-    for name, value in (("total_steps", total_steps), ("total_samples", total_samples), ("batch_size", batch_size)):
+    counts = {
+        "total_steps": total_steps,
+        "total_samples": total_samples,
+        "batch_size": batch_size,
+        "sample_norms": sample_norms,
+    }
+    for name, value in counts.items():
         if value is not None and not (value >= 1 and value == int(value)):
             raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
     if total_steps and total_samples:
         raise ValueError("give total_steps or total_samples, not both")
     can_grow = mode != "monitor" and (sampler is not None if grow is None else grow)
-    steps, samples, per_pass = (value and int(value) for value in (total_steps, total_samples, batch_size))
+    steps, samples, per_pass, norms = (value and int(value) for value in counts.values())
     settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
     flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
     sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
-    return TunedOptimizer(optimizer, flags, sizes, Ranks(distributed), model, micro_batches)
+    ranks = Ranks(distributed)
+    return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
 
 
 class TunedOptimizer(Optimizer):
@@ -86,16 +96,12 @@ class TunedOptimizer(Optimizer):
     # GradScaler then calls step after an overflow too, and tells it the scale.
     _step_supports_amp_scaling = True
 
-    def __init__(
-        self, optimizer: Optimizer, flags: list[str], sizes: Sizes, ranks: Ranks, model: nn.Module | None, micro_batches: bool
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, flags: list[str], sizes: Sizes, ranks: Ranks, settings: Settings) -> None:
         self.wrapped = optimizer
-        self._update, self._sizes, self._ranks, self._model = Update(optimizer), sizes, ranks, model
+        self._update, self._sizes, self._ranks = Update(optimizer), sizes, ranks
         if any(hasattr(p, "device_mesh") or hasattr(p, "_fsdp_flattened") for p in self._params()):
             raise TypeError("estune cannot measure sharded parameters; it works with DistributedDataParallel")
-        self._recorder = Recorder(
-            optimizer, sizes, by_element=self._update.is_adam, micro_batches=micro_batches, is_parallel=ranks.count > 1
-        )
+        self._recorder = Recorder(optimizer, sizes, settings, by_element=self._update.is_adam)
         self._observer = Observer(self._recorder, self._update, ranks)
         self._chain = Chain(flags, ranks)
         self._recorder.measure = self._chain.first_measure
@@ -159,14 +165,16 @@ class TunedOptimizer(Optimizer):
         if recorder.is_rehearsing or not {"noise", "sample_grads"}.intersection(recorder.measure):
             return
         if couples_samples(model):
-            route = "the noise is measured across micro-batches, ranks and probes"
-            recorder.say_once("unavailable", f"batch norm leaves a sample no gradient of its own, so {route}")
+            recorder.say_no_samples("batch norm leaves a sample no gradient of its own")
             return
         recorder.has_passes()
         recorder.layout.follow(self.wrapped.param_groups)
         params, batch = recorder.layout.params, recorder.batch
         sends_grads = "sample_grads" in recorder.measure and self._ranks.count == 1
-        if sends_grads and (batch.samples.parts + len(inputs)) * sum(map(torch.numel, params)) > _MAX_SAMPLE_GRAD_VALUES:
+        if (
+            sends_grads
+            and (batch.samples.parts + len(inputs)) * sum(map(torch.numel, params)) > _MAX_SAMPLE_GRAD_VALUES
+        ):
             recorder.say_once("unavailable", "the samples' gradients are too large to pass on to a plugin")
             sends_grads = False
         with unnoted():
@@ -207,7 +215,7 @@ class TunedOptimizer(Optimizer):
         recorder, returned = self._recorder, None
         self._has_closure = closure is not None and not recorder.has_passes()
         if closure is not None:
-            recorder.rehearse(closure, self._model)
+            recorder.rehearse(closure)
             with torch.enable_grad():
                 returned = closure()
         recorder.stop_tape()
@@ -259,12 +267,12 @@ class TunedOptimizer(Optimizer):
         recorder.measure, recorder.is_clipped = decision.measure, clipping.log_usual != 0
         if "probe" in decision.measure:
             params = recorder.layout.params
-            recorder.probe = Probe(weights(params), copied(gradients(params)), clipping.latest)
+            recorder.probe = Probe(weights(params), kept(gradients(params)), clipping.latest)
         self._update.apply(decision.step_size)
         self._sizes.advance(line["batch_size"], decision.batch_size)
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's state, with estune's under "estune". In a data-parallel run, save the first rank's."""
+        """The wrapped optimizer's state, with estune's under "estune". Under DDP, save the first rank's."""
         recorder, sampler = self._recorder, self._sizes.sampler
         own = {
             "format": _state.FORMAT,
@@ -299,12 +307,18 @@ class TunedOptimizer(Optimizer):
             self.wrapped.load_state_dict(plain)
             return
         if saved.get("format") != _state.FORMAT:
-            raise ValueError(f"estune's saved state has format {saved.get('format')}; this release reads {_state.FORMAT}")
+            raise ValueError(
+                f"estune's saved state has format {saved.get('format')}; this release reads {_state.FORMAT}"
+            )
         if saved["chain"] is None and self._ranks.index == 0:
             raise ValueError("this state was not saved by the first rank, which alone holds estune's estimates")
         if [len(g["params"]) for g in plain["param_groups"]] != [len(g["params"]) for g in self.wrapped.param_groups]:
             raise ValueError("the saved state is for other parameter groups")
         own = _state.unpack(saved, self._params())
+        if not {"grads", "sampler", *(name for _, name in self._saved_fields())} <= own.keys():
+            raise ValueError("estune's saved state is damaged: a part is missing")
+        if any(p.shape != start.shape for p, start in own["origin"].items()):
+            raise ValueError("estune's saved state is for parameters of other shapes")
         self._chain.ask({"command": "restore", "state": own["chain"]})
         self.wrapped.load_state_dict(plain)
         for holder, name in self._saved_fields():

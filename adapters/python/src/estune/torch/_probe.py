@@ -7,7 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from estune.torch._isolation import other_weights, same_modules, same_randomness
-from estune.torch._vectors import Layout, Vector, gradients
+from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, length_sq, over, real
+
+# Of a huge parameter's gradients a probe keeps one element in this many. The error that this adds to the noise sample
+# is far below the sample's own, and it saves two copies of the weights. The curvature stays exact.
+_STRIDE = 17
+
+
+def _is_huge(block: Block) -> bool:
+    return block.params[0].numel() >= HUGE
+
+
+def kept(grads: Mapping[Tensor, Tensor]) -> Vector:
+    """A copy of what a probe needs of a gradient."""
+    return {
+        p: (real(grad).reshape(-1)[::_STRIDE] if p.numel() >= HUGE else grad).detach().clone()
+        for p, grad in grads.items()
+    }
 
 
 @dataclass
@@ -15,27 +31,54 @@ class Probe:
     before: Vector
     """The weights before the update."""
     old_grad: Vector
-    """The update's own gradient, which clipping had multiplied by old_clipping."""
+    """What is kept of the update's own gradient, which clipping had multiplied by old_clipping."""
     old_clipping: float
     grad_before: Vector = field(default_factory=dict)
-    """The new batch's gradient at the weights before, over this many backward passes."""
+    """What is kept of the new batch's gradient at the weights before, over this many backward passes."""
     passes: int = 0
+    slopes: list[Tensor] = field(default_factory=list)
+    """The terms of −⟨g(x), d⟩ from huge parameters."""
     curvature: list[Tensor] = field(default_factory=list)
 
     def forget_batch(self) -> None:
-        self.grad_before, self.passes, self.curvature = {}, 0, []
+        self.grad_before, self.passes, self.slopes, self.curvature = {}, 0, [], []
 
-    def add_pass(self, grads: Mapping[Tensor, Tensor]) -> None:
-        self.passes += 1
-        for p, grad in grads.items():
+    @torch.no_grad()
+    def add(self, grads: Mapping[Tensor, Tensor], *, is_swapped: bool = False) -> None:
+        """Add to the gradient at the weights before. In a rehearsal, those have swapped places with the present ones."""
+        for p, grad in kept(grads).items():
             self.grad_before[p] = self.grad_before[p] + grad if p in self.grad_before else grad
+            if p.numel() >= HUGE:
+                block = Block(0, [p])
+                slope = block.flat(grads).dot(block.moved(self.before))
+                self.slopes.append(slope if is_swapped else -slope)
+
+    def take_rehearsed(self, params: list[Tensor]) -> None:
+        """Take the gradients that the closure has accumulated so far, before it can clip them."""
+        self.grad_before, self.slopes = {}, []
+        self.add(gradients(params), is_swapped=True)
 
     def measure_curvature(self, layout: Layout) -> None:
         """Take ⟨g(x+d) − g(x), d⟩ from the gradients as they are now."""
-        grads = gradients(layout.params)
-        self.curvature = [
-            (block.flat(grads) - block.flat(self.grad_before)).dot(block.moved(self.before)) for block in layout.blocks
-        ]
+        grads, self.curvature = gradients(layout.params), list(self.slopes)
+        for block in layout.blocks:
+            change = block.flat(grads) if _is_huge(block) else block.flat(grads) - block.flat(self.grad_before)
+            self.curvature.append(change.dot(block.moved(self.before)))
+
+    def reduce(self, sums: Sums, block: Block, diagonal: Tensor | None, ratio: float) -> None:
+        """Add the length of the update, and the inner products of the two batches' gradients."""
+        move = block.moved(self.before)
+        sums.add("step", length_sq(move, diagonal), 1 / ratio)
+        if _is_huge(block):
+            zeros = torch.zeros_like(move[::_STRIDE])
+            old, new = (grads.get(block.params[0], zeros) for grads in (self.old_grad, self.grad_before))
+            diagonal, ratio = None if diagonal is None else diagonal[::_STRIDE], ratio * len(move) / len(zeros)
+        else:
+            old, new = block.flat(self.old_grad), block.flat(self.grad_before)
+        weighted = over(old, diagonal)
+        sums.add("old", weighted.dot(old), ratio)
+        sums.add("cross", weighted.dot(new), ratio)
+        sums.add("new", over(new, diagonal).dot(new), ratio)
 
     def rehearse(self, closure: Callable[[], object], params: list[Tensor], model: nn.Module | None) -> None:
         """Call closure at the weights before the update, and leave all as if it had not been called."""
@@ -45,8 +88,8 @@ class Probe:
         try:
             with same_randomness(params), same_modules(model, params), other_weights(self.before), torch.enable_grad():
                 closure()
-            if not self.passes:  # The closure sets the gradients without a backward pass.
-                self.grad_before = {p: grad.clone() for p, grad in gradients(params).items()}
+                if not self.passes:  # The closure sets the gradients without a backward pass.
+                    self.take_rehearsed(params)
         finally:
             for p in params:
                 if p not in had_grad:

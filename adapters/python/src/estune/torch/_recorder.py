@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,22 +11,28 @@ from torch.optim import Optimizer
 
 from estune.torch._backward import scale_of
 from estune.torch._batch import Batch
+from estune.torch._layers import NoRuleError, find_layers, hook_layers
 from estune.torch._probe import Probe
 from estune.torch._sizes import Sizes
 from estune.torch._tape import Tape, TapeError, unnoted
-from estune.torch._vectors import Layout, copied, gradients, norm_sq
+from estune.torch._vectors import Layout, gradients, norm_sq
 
 _MAX_TAPE_FAILURES = 3
 # A replay may differ from the real pass by this share, as kernels need not be deterministic or in full precision.
 _REPLAY_TOLERANCE = 0.05
 
 
+@dataclass(frozen=True)
+class Settings:
+    micro_batches: bool
+    sample_norms: int | None
+    model: nn.Module | None
+    is_parallel: bool
+
+
 class Recorder:
-    def __init__(
-        self, optimizer: Optimizer, sizes: Sizes, *, by_element: bool, micro_batches: bool, is_parallel: bool
-    ) -> None:
-        self._optimizer, self._sizes = optimizer, sizes
-        self._by_element, self._micro_batches, self._is_parallel = by_element, micro_batches, is_parallel
+    def __init__(self, optimizer: Optimizer, sizes: Sizes, settings: Settings, *, by_element: bool) -> None:
+        self._optimizer, self._sizes, self._settings, self._by_element = optimizer, sizes, settings, by_element
         self.layout = Layout()
         self.measure: Collection[str] = ()
         self.batch = Batch.empty(by_element)
@@ -40,6 +47,7 @@ class Recorder:
         self._stamps: list[Any] = []
         self._scale: Tensor | None = None
         self._hooks: list[Any] = []
+        self._hooked_parts = 0
 
     def say_once(self, name: str, message: str) -> None:
         if message not in self.said:
@@ -67,7 +75,7 @@ class Recorder:
         if self.probe:
             self.probe.forget_batch()
 
-    def rehearse(self, closure: Callable[[], object], model: nn.Module | None) -> None:
+    def rehearse(self, closure: Callable[[], object]) -> None:
         """Take the probe through the closure, unless the batch began outside it."""
         if self.probe is None or self.has_passes():
             return
@@ -76,7 +84,7 @@ class Recorder:
         self.is_rehearsing = True
         try:
             self.probe.forget_batch()
-            self.probe.rehearse(closure, self.layout.params, model)
+            self.probe.rehearse(closure, self.layout.params, self._settings.model)
         finally:
             self.is_rehearsing = False
 
@@ -100,24 +108,44 @@ class Recorder:
         self._scale = None if loss is None else scale_of(loss)
         is_first = self.is_rehearsing or not self.has_passes()
         self._stamps = self._stamp()
+        if not self._wants_parts():
+            return
+        self.layout.follow(self._optimizer.param_groups)
+        if not is_first and not self.batch.squared_passes:
+            self._square_first_pass()
         # On one rank, the first pass needs no hook: should a second follow, the gradients still hold the first.
-        if (self._is_parallel or not is_first) and self._wants_parts():
+        if not self._hook_layers(loss) and (self._settings.is_parallel or not is_first):
             self._hook_pass()
 
     def _wants_parts(self) -> bool:
         batch = self.batch
         is_asked = "noise" in self.measure or "probe" in self.measure
-        is_split = not batch.losses or (self._micro_batches and not batch.is_retained and all(batch.sizes))
-        return is_asked and is_split and not self.is_rehearsing
+        is_split = not batch.losses or (self._settings.micro_batches and not batch.is_retained and all(batch.sizes))
+        return is_asked and is_split and not self.is_rehearsing and not batch.samples.parts
 
-    @torch.no_grad()
+    def _square_first_pass(self) -> None:
+        batch = self.batch
+        batch.squared_passes = batch.passes.parts = 1
+        for p, grad in gradients(self.layout.params).items():
+            batch.passes.add(p, grad.detach(), 1 / batch.sizes[0])
+
+    def _hook_layers(self, loss: Tensor | None) -> bool:
+        limit, samples = self._settings.sample_norms, self._sizes.upcoming()
+        if not limit or loss is None:
+            return False
+        try:
+            layers = find_layers(loss, set(self.layout.params), samples)
+        except NoRuleError as error:
+            self.say_no_samples(str(error))
+            return False
+        self._hooks, self._hooked_parts = hook_layers(layers, self.batch.passes, samples, limit), samples
+        return True
+
+    def say_no_samples(self, cause: str) -> None:
+        self.say_once("unavailable", f"{cause}, so the noise is measured across micro-batches, ranks and probes")
+
     def _hook_pass(self) -> None:
-        self.layout.follow(self._optimizer.param_groups)
-        passes, sizes = self.batch.passes, self.batch.sizes
-        if len(sizes) == 1 and not passes.parts:
-            passes.parts = 1
-            for p, grad in gradients(self.layout.params).items():
-                passes.add(p, grad, 1 / sizes[0])
+        passes, self._hooked_parts = self.batch.passes, 1
 
         def add(p: Tensor, weight: float, grad: Tensor) -> None:
             passes.add(p, grad.detach(), weight)
@@ -137,12 +165,14 @@ class Recorder:
             return
         self._stamps, batch = stamps, self.batch
         if self.is_rehearsing and self.probe:
-            self.probe.grad_before = copied(gradients(self.layout.params))
+            self.probe.take_rehearsed(self.layout.params)
             self.probe.passes += 1
             return
-        batch.passes.parts += bool(self._hooks)
+        if self._hooks:
+            batch.squared_passes += 1
+            batch.passes.parts += self._hooked_parts
         self.end_backward()
-        is_new = not batch.losses or (self._micro_batches and not batch.is_retained)
+        is_new = not batch.losses or (self._settings.micro_batches and not batch.is_retained)
         batch.sizes.append(self._sizes.take() if is_new else 0)
         batch.losses.append(None if loss is None else loss.detach())
         batch.loss_scale, batch.is_retained = self._scale, retained
@@ -168,7 +198,8 @@ class Recorder:
             with unnoted():
                 if not self._is_tape_checked and len(self.batch.losses) == 1:
                     self._check(tape, loss)
-                probe.add_pass(tape.gradient(loss, probe.before)[1])
+                probe.add(tape.gradient(loss, probe.before)[1])
+            probe.passes += 1
             self.tape_failures = 0
         except TapeError as error:
             if probe.passes == len(self.batch.losses) - 1:
@@ -182,7 +213,7 @@ class Recorder:
         """Make sure, once, that a replay at the present weights gives what the real pass gave."""
         again, grads = tape.gradient(loss, {})
         pairs = [(loss.detach(), again)]
-        if not self._is_parallel:  # Else the real gradient is already the mean over the ranks.
+        if not self._settings.is_parallel:  # Else the real gradient is already the mean over the ranks.
             pairs += [(grad, grads.get(p, 0 * grad)) for p, grad in gradients(self.layout.params).items()]
         for part in pairs[:1], pairs[1:]:
             error = sum(float(norm_sq(real - replayed)) for real, replayed in part)

@@ -19,7 +19,11 @@ def couples_samples(model: nn.Module) -> bool:
 
 
 def sample_gradients(
-    model: nn.Module, loss_fn: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor, params: Sequence[Tensor]
+    model: nn.Module,
+    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    inputs: Tensor,
+    targets: Tensor,
+    params: Sequence[Tensor],
 ) -> Iterator[Vector]:
     """Yield stacks of the samples' gradients, in memory that does not grow with the batch."""
     if isinstance(model, nn.parallel.DistributedDataParallel):

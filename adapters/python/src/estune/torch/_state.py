@@ -36,8 +36,6 @@ def unpack(value: Any, params: Sequence[Tensor], owner: Tensor | None = None) ->
     if isinstance(value, list):
         return [unpack(item, params) for item in value]
     if isinstance(value, Tensor):
-        if owner is not None and value.dim() and value.shape[: owner.dim()] != owner.shape:
-            raise ValueError("estune's saved state is for parameters of other shapes")
         return value.to((params[0] if owner is None else owner).device, copy=True)
     if not isinstance(value, dict):
         return value

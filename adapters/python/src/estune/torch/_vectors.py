@@ -13,6 +13,8 @@ Vector = dict[Tensor, Tensor]
 
 # Joining tensors costs a copy and saves calls. On a CPU a call is worth a few thousand elements, on a GPU millions.
 _CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 14, 1 << 17, 1 << 22
+HUGE = 1 << 19
+"""A parameter of this many elements is a block of its own on every device."""
 _EXACT = (torch.float32, torch.float64)
 
 
@@ -31,12 +33,16 @@ def norm_sq(tensor: Tensor) -> Tensor:
     return flat.dot(flat)
 
 
+def over(grad: Tensor, diagonal: Tensor | None) -> Tensor:
+    return grad if diagonal is None else grad / diagonal
+
+
+def length_sq(move: Tensor, diagonal: Tensor | None) -> Tensor:
+    return move.dot(move if diagonal is None else move * diagonal)
+
+
 def gradients(params: Iterable[Tensor]) -> Vector:
     return {p: p.grad for p in params if p.grad is not None}
-
-
-def copied(vector: Mapping[Tensor, Tensor]) -> Vector:
-    return {p: value.detach().clone() for p, value in vector.items()}
 
 
 def weights(params: Iterable[Tensor]) -> Vector:
@@ -93,7 +99,7 @@ class Layout:
     def _add_blocks(self, group: int, params: list[Tensor]) -> None:
         filling: dict[tuple[torch.device, torch.dtype], tuple[Block, int]] = {}
         for p in params:
-            alone, limit = (_CPU_ALONE, _CPU_BLOCK) if p.is_cpu else (_DEVICE_BLOCK, _DEVICE_BLOCK)
+            alone, limit = (_CPU_ALONE, _CPU_BLOCK) if p.is_cpu else (HUGE, _DEVICE_BLOCK)
             if p.numel() >= alone:
                 self.blocks.append(Block(group, [p]))
                 continue

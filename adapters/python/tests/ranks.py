@@ -1,0 +1,70 @@
+"""One rank of test_processes.py's data-parallel runs, or their twin in one process."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from support import Wire, batch, flat, smooth, tuned
+from torch.nn.functional import mse_loss
+
+from estune import PipeError
+from estune.torch import BatchSampler
+
+CASES = {
+    "plain": {},
+    "closure": {"optimizer": "adamw", "closure": True},
+    "accumulation": {"optimizer": "momentum", "passes": 2},
+    "zero gradients": {"second_factor": lambda k: 0.0},
+    "one overflow": {"optimizer": "adamw", "second_factor": lambda k: float("inf") if k == 4 else 1.0},
+    "resumed": {"optimizer": "adamw", "resume_at": 6},
+}
+
+
+def run(case, rank):
+    return train(rank, **CASES[case])
+
+
+def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k: 1.0, resume_at=None):
+    model, steps = smooth(), []
+    if rank is not None:
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    with Wire() as wire:
+        options = {"total_steps": 20, "batch_size": 8 // passes}
+        opt = tuned(model, optimizer, **options)
+        for k in range(20):
+            if k == resume_at:
+                states = [opt.state_dict()]
+                if rank is not None:
+                    dist.broadcast_object_list(states)
+                opt = tuned(model, optimizer, **options)
+                opt.load_state_dict(states[0])
+
+            def backward(k=k):
+                model.zero_grad(set_to_none=False)
+                parts = list(enumerate(zip(*(half.chunk(2 * passes) for half in batch(k)), strict=True)))
+                own = parts if rank is None else parts[rank::2]
+                for index, (x, y) in own:
+                    with model.no_sync() if rank is not None and index != own[-1][0] else contextlib.nullcontext():
+                        (mse_loss(model(x), y) * (second_factor(k) if index % 2 else 1.0) / len(own)).backward()
+
+            opt.step(backward if closure else backward())
+            steps.append(opt.step_size)
+    return {"steps": steps, "weights": flat(model.parameters()).tolist(), "lines": wire.lines}
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    torch.set_default_dtype(torch.float64)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+    results = {case: run(case, rank) for case in CASES}
+    results["epoch"] = [index for indices in BatchSampler(21, 4) for index in indices]
+    try:
+        tuned(smooth(), mode="other")
+    except PipeError as error:
+        results["error"] = str(error)
+    (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.destroy_process_group()

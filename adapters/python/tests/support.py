@@ -1,0 +1,111 @@
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+
+import estune.torch
+from estune import Pipe
+
+EVERYTHING = ["probe", "noise", "metric", "distance", "weights"]
+OPTIMIZERS = {
+    "sgd": lambda params: torch.optim.SGD(params, lr=0.03),
+    "momentum": lambda params: torch.optim.SGD(params, lr=0.01, momentum=0.9, weight_decay=0.01),
+    "adamw": lambda params: torch.optim.AdamW(params, lr=0.01),
+}
+
+
+class Wire(contextlib.ExitStack):
+    """Records the steps that go to the real chain. Fields in forced replace those of its replies, so that a test of
+    measuring and applying does not depend on what the plugins choose."""
+
+    def __init__(self):
+        super().__init__()
+        self.lines, self.replies, self.forced = [], [], {}
+        real_ask, real_init = Pipe.ask, Pipe.__init__
+
+        def ask(pipe, line):
+            reply = real_ask(pipe, line) | self.forced
+            if "command" not in line:
+                self.lines.append(line)
+                self.replies.append(reply)
+            return reply
+
+        def init(pipe, *flags):
+            self.lines, self.replies = [], []
+            real_init(pipe, *flags)
+
+        self.enter_context(mock.patch.multiple(Pipe, ask=ask, __init__=init))
+
+    def steps(self):
+        return [reply["step_size"] for reply in self.replies]
+
+    def events(self, text):
+        return [event for reply in self.replies for event in reply.get("events", ()) if text in event["message"]]
+
+
+def batch(k, size=16):
+    generator = torch.Generator().manual_seed(k)
+    x = torch.randn(size, 4, generator=generator)
+    return x, x[:, :1] - 2 * x[:, 1:2] + torch.randn(size, 1, generator=generator) / 2
+
+
+def smooth():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))
+
+
+def stateful():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.2), nn.Linear(8, 1))
+
+
+def tuned(model, optimizer="sgd", **options):
+    return estune.torch.wrap(OPTIMIZERS[optimizer](model.parameters()), **options)
+
+
+def one_step(model, opt, x, y, *, closure=False, parts=1, loss_fn=mse_loss, after=lambda: None):
+    def passes():
+        opt.zero_grad()
+        for some_x, some_y in zip(x.chunk(parts), y.chunk(parts), strict=True):
+            loss = loss_fn(model(some_x), some_y) / parts
+            loss.backward()
+        after()
+        return loss
+
+    if closure:
+        return opt.step(passes)
+    loss = passes()
+    opt.step()
+    return loss
+
+
+def train(model, opt, steps, size=16, **options):
+    for k in range(steps) if isinstance(steps, int) else steps:
+        one_step(model, opt, *batch(k, size), **options)
+    return flat(model.parameters())
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+def gradient(model, x, y, at=None):
+    """The gradient by torch.func, which estune does not see."""
+    params = dict(model.named_parameters())
+    pieces = (flat(params.values()) if at is None else at).split([p.numel() for p in params.values()])
+    values = {name: piece.view_as(p) for (name, p), piece in zip(params.items(), pieces, strict=True)}
+    return flat(torch.func.grad(lambda v: mse_loss(torch.func.functional_call(model, v, x), y))(values).values())
+
+
+def near(value, tolerance=1e-9):
+    return pytest.approx(value.tolist() if torch.is_tensor(value) else value, rel=tolerance, abs=1e-14)
+
+
+def assert_same_lines(got, want, tolerance=1e-9):
+    for one, other in zip(got, want, strict=True):
+        assert one.keys() == other.keys()
+        for key, value in other.items():
+            assert one[key] == (near(value, tolerance) if isinstance(value, float) or key == "probe" else value), key

@@ -1,0 +1,226 @@
+"""Each reported number against its definition."""
+
+import pytest
+import torch
+from support import EVERYTHING, batch, flat, gradient, near, one_step, smooth, stateful, train, tuned
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.optim import SGD, Adam, AdamW
+
+import estune.torch
+
+
+def groups(model):
+    return [{"params": model[0].parameters(), "lr": 0.25}, {"params": model[2].parameters(), "lr": 1.0}]
+
+
+OPTIMIZERS = {
+    "sgd": lambda m: SGD(m.parameters()),
+    "nesterov": lambda m: SGD(m.parameters(), momentum=0.9, nesterov=True, weight_decay=0.1, foreach=True),
+    "sgd groups": lambda m: SGD(groups(m)),
+    "adamw groups": lambda m: AdamW(groups(m), betas=(0.8, 0.9), eps=0.01, weight_decay=0.1),
+    "adam with L2": lambda m: Adam(m.parameters(), weight_decay=0.1),
+    "amsgrad": lambda m: Adam(m.parameters(), betas=(0.9, 0.5), amsgrad=True),
+    "fused": lambda m: AdamW(m.parameters(), fused=True),
+}
+
+
+def diagonal_used(opt):
+    """P over the group's ratio, from the state that the optimizer's own step has left."""
+    top, pieces = max(group["lr"] for group in opt.param_groups), []
+    for group in opt.param_groups:
+        for p in group["params"]:
+            state, piece = opt.state.get(p, {}), torch.ones_like(p)
+            if "exp_avg_sq" in state:
+                second = state.get("max_exp_avg_sq", state["exp_avg_sq"])
+                piece = (second / (1 - group["betas"][1] ** state["step"].item())).sqrt() + group["eps"]
+            pieces.append(piece * top / group["lr"])
+    return flat(pieces)
+
+
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_measurement(wire, name, closure):
+    wire.forced = {"measure": EVERYTHING, "step_size": 0.02}
+    model = smooth()
+    opt = estune.torch.wrap(OPTIMIZERS[name](model), batch_size=8)
+    start = previous = flat(model.parameters())
+    for k in range(4):
+        (x, y), now = batch(k), flat(model.parameters())
+        loss, g = mse_loss(model(x), y), gradient(model, x, y)
+        halves = [gradient(model, *half) for half in zip(x.chunk(2), y.chunk(2), strict=True)]
+        one_step(model, opt, x, y, closure=closure, parts=2)
+        line, p = wire.lines[-1], diagonal_used(opt)
+        assert (line["batch_size"], line["parts"]) == (16, 2)
+        assert line["loss"] == near(loss)
+        assert line["grad_norm_sq"] == near(g @ g)
+        assert line.get("metric_grad_norm_sq", line["grad_norm_sq"]) == near(g / p @ g)
+        assert line["part_norm_sq"] == near(sum(h / p @ h for h in halves) / 2)
+        assert line["distance_sq"] == near((now - start) ** 2 @ p)
+        assert line["weight_norm_sq"] == near(now**2 @ p)
+        if k:
+            d, old, new = now - previous, gradient(model, *batch(k - 1), previous), gradient(model, x, y, previous)
+            terms = {"curvature": (g - new) @ d, "step_norm_sq": d**2 @ p, "cross": old / p @ new}
+            terms["difference_sq"] = ((old - new) ** 2 / p).sum()
+            assert line["probe"] == near({key: value.item() for key, value in terms.items()})
+        previous = now
+
+
+def test_parameters_that_miss_steps_keep_their_own_bias_correction(wire):
+    wire.forced = {"measure": ["metric"], "step_size": 0.01}
+    model = smooth()
+    opt = tuned(model, "adamw")
+    model[0].bias.requires_grad_(False)
+    train(model, opt, 3)
+    g = gradient(model.requires_grad_(), *batch(3))
+    train(model, opt, [3])
+    assert wire.lines[-1]["metric_grad_norm_sq"] == near(g / diagonal_used(opt) @ g)
+
+
+def test_large_sparse_and_complex_parameters(wire):
+    wire.forced = {"measure": EVERYTHING, "step_size": 0.1}
+    table, small = nn.Embedding(5000, 4, sparse=True), nn.Embedding(3, 4, sparse=True)
+    wave = nn.Parameter(torch.randn(4, dtype=torch.complex128))
+    params = [table.weight, small.weight, wave]
+    opt = estune.torch.wrap(SGD(params))
+    for _ in range(3):
+        opt.zero_grad()
+        ((table(torch.tensor([1, 1, 7])) + small(torch.tensor([0, 0, 2])) + wave).abs() ** 2).mean().backward()
+        want = sum((p.grad.to_dense().abs() ** 2).sum() for p in params)
+        opt.step()
+        assert wire.lines[-1]["grad_norm_sq"] == near(want)
+    assert wire.lines[-1]["probe"]["curvature"] > 0
+
+
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_probe_of_a_huge_tensor_keeps_a_sample_of_it(wire, optimizer, closure):
+    wire.forced = {"measure": ["probe"], "step_size": 1e-5}
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 1024), nn.Tanh(), nn.Linear(1024, 512), nn.Tanh(), nn.Linear(512, 1))
+    opt, before = tuned(model, optimizer), flat(model.parameters())
+    after = train(model, opt, 1)
+    old, new, g = (gradient(model, *batch(k), at) for k, at in ((0, before), (1, before), (1, after)))
+    train(model, opt, [1], closure=closure, parts=2)
+    probe, p = wire.lines[1]["probe"], diagonal_used(opt)
+    assert probe["curvature"] == near((g - new) @ (after - before))
+    assert probe["cross"] == near(old / p @ new, 0.03)
+    assert probe["difference_sq"] == near(((old - new) ** 2 / p).sum(), 0.03)
+    assert len(flat(opt.state_dict()["estune"]["probe"]["old_grad"].values())) < len(g) / 10
+
+
+def test_steady_clipping_acts_as_a_preconditioner(wire):
+    wire.forced = {"measure": EVERYTHING, "step_size": 0.02}
+    model = smooth()
+    train(model, tuned(model), 4, parts=2)
+    plain = wire.lines[-1]
+    for closure in False, True:
+        wire.forced["step_size"], model = 0.2, smooth()
+
+        def shrink(model=model):
+            for p in model.parameters():
+                p.grad.mul_(0.1)
+
+        train(model, tuned(model), 4, parts=2, after=shrink, closure=closure)
+        line = wire.lines[-1]
+        assert line["optimizer"] == {"preconditioned": True}
+        assert line["metric_grad_norm_sq"] == near(plain["grad_norm_sq"] / 10)
+        assert line["part_norm_sq"] == near(plain["part_norm_sq"] / 10)
+        assert line["distance_sq"] == near(plain["distance_sq"] * 10)
+        factors = {"curvature": 1, "step_norm_sq": 10, "cross": 0.1, "difference_sq": 0.1}
+        assert line["probe"] == near({key: plain["probe"][key] * factor for key, factor in factors.items()})
+
+
+def test_clipping_bounds_the_update(wire):
+    wire.forced = {"step_size": 0.5}
+    model = smooth()
+    opt = tuned(model)
+    before = train(model, opt, 1)
+    after = train(model, opt, [1], after=lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01))
+    assert (after - before).norm().item() == near(0.005, 1e-5)
+    assert wire.lines[-1]["grad_norm_sq"] == near(1e-4, 1e-5)
+
+
+def test_maximize_is_minimizing_the_negative(wire):
+    model, other = smooth(), smooth()
+    want = train(model, estune.torch.wrap(Adam(model.parameters(), weight_decay=0.1)), 15)
+    opt = estune.torch.wrap(Adam(other.parameters(), weight_decay=0.1, maximize=True))
+    assert train(other, opt, 15, loss_fn=lambda out, y: -mse_loss(out, y)).tolist() == near(want)
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.out = nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.out(self.layer(self.layer(x).tanh()))
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 2, 2)),
+        nn.Conv2d(1, 4, 2, padding=2, dilation=2),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(4, 6, 2, stride=2, groups=2, bias=False),
+        nn.Flatten(),
+        nn.Linear(24, 3, bias=False),
+        nn.Linear(3, 1),
+    )
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize(("make", "route"), [(Shared, "func"), (convolutional, "func"), (convolutional, "layers")])
+def test_per_sample_norms_match_batches_of_one(wire, make, route, optimizer):
+    wire.forced = {"measure": ["noise", "metric", "sample_grads"], "step_size": 0.01}
+    model, (x, y) = make(), batch(0, 12)
+    opt = tuned(model, optimizer, sample_norms=12 if route == "layers" else None)
+    each = torch.stack([gradient(model, x[i : i + 1], y[i : i + 1]) for i in range(12)])
+    for some_x, some_y in zip(x.split(8), y.split(8), strict=True):
+        opt.count(len(some_x))
+        if route == "func":
+            opt.measure_samples(model, mse_loss, some_x, some_y)
+        (mse_loss(model(some_x), some_y) * len(some_x) / 12).backward()
+    opt.step()
+    assert wire.lines[0]["parts"] == 12
+    assert wire.lines[0]["part_norm_sq"] == near((each**2 / diagonal_used(opt)).sum() / 12)
+    if route == "func":
+        torch.testing.assert_close(torch.tensor(wire.lines[0]["sample_grads"]), each)
+
+
+def test_norms_of_some_samples_stand_for_all(wire):
+    wire.forced = {"measure": ["noise"]}
+    model, (x, y) = convolutional(), batch(0)
+    want = sum(gradient(model, x[i : i + 1], y[i : i + 1]).square().sum() for i in range(0, 16, 4)) / 4
+    one_step(model, tuned(model, batch_size=16, sample_norms=4), x, y)
+    assert (wire.lines[0]["parts"], wire.lines[0]["part_norm_sq"]) == (16, near(want))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (Shared, "used twice"),
+        (stateful, "batch norm"),
+        (lambda: nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 1)), "no rule"),
+        (lambda: nn.Sequential(nn.Unflatten(1, (4, 1)), nn.Linear(1, 1), nn.Flatten(), nn.Linear(4, 1)), "one row"),
+    ],
+)
+def test_layers_without_a_rule_take_another_route(wire, make, cause):
+    wire.forced = {"measure": ["noise"]}
+    model = make()
+    train(model, tuned(model, batch_size=8, sample_norms=8), 3, parts=2)
+    assert [line["parts"] for line in wire.lines] == [2, 2, 2]
+    assert len(wire.events(cause)) == 1
+
+
+def test_passes_over_one_batch_are_no_noise_sample(wire):
+    wire.forced = {"measure": ["noise"]}
+    model, (x, y) = smooth(), batch(0)
+    opt, out = tuned(model, batch_size=16), model(x)
+    mse_loss(out, y).backward(retain_graph=True)
+    out.abs().mean().backward()
+    opt.step()
+    assert wire.lines[0]["loss"] == near(mse_loss(out, y) + out.abs().mean())
+    assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
+    train(model, tuned(model, batch_size=16, micro_batches=False), 1, parts=2)
+    assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
