@@ -6,8 +6,10 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/plugins/autostep"
 	"github.com/estune/estune/plugins/batchgrowth"
 	"github.com/estune/estune/plugins/esfit"
+	"github.com/estune/estune/plugins/guard"
 	"github.com/estune/estune/plugins/logging"
 	"github.com/estune/estune/plugins/progress"
 	"github.com/estune/estune/plugins/regime"
@@ -23,6 +25,7 @@ type Settings struct {
 	Spike       spike.Settings       `json:"spike,omitzero"`
 	Smoothness  smoothness.Settings  `json:"smoothness,omitzero"`
 	ESFit       esfit.Settings       `json:"esfit,omitzero"`
+	AutoStep    autostep.Settings    `json:"autostep,omitzero"`
 	StepSize    stepsize.Settings    `json:"stepsize,omitzero"`
 	BatchGrowth batchgrowth.Settings `json:"batchgrowth,omitzero"`
 	TensorBoard tensorboard.Settings `json:"tensorboard,omitzero"`
@@ -37,14 +40,18 @@ type builtin struct {
 func always(*Options) bool          { return true }
 func unlessMonitor(o *Options) bool { return o.Mode != Monitor }
 
+func only(mode Mode) func(*Options) bool { return func(o *Options) bool { return o.Mode == mode } }
+
 var catalogue = []builtin{
 	{spike.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return spike.New(o.Settings.Spike) }},
 	{progress.Name, always, func(*Options) (chain.Plugin, error) { return progress.New(), nil }},
 	{smoothness.Name, always, func(o *Options) (chain.Plugin, error) { return smoothness.New(o.Settings.Smoothness) }},
 	{esfit.Name, always, func(o *Options) (chain.Plugin, error) { return esfit.New(o.Settings.ESFit) }},
 	{regime.Name, always, func(*Options) (chain.Plugin, error) { return regime.New(), nil }},
-	{batchgrowth.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return batchgrowth.New(o.Settings.BatchGrowth) }},
+	{autostep.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return autostep.New(o.Settings.AutoStep) }},
+	{batchgrowth.Name, only(Auto), func(o *Options) (chain.Plugin, error) { return batchgrowth.New(o.Settings.BatchGrowth) }},
 	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
+	{guard.Name, only(Guard), func(*Options) (chain.Plugin, error) { return guard.New(), nil }},
 	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},
 	{logging.Name, func(o *Options) bool { return o.Logger != nil }, newLogging},
 	{

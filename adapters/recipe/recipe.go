@@ -17,7 +17,7 @@ type Mode string
 const (
 	// Auto chooses the step size and the batch size.
 	Auto Mode = "auto"
-	// Guard follows the loop's own step size while that is safe, and may grow the batch.
+	// Guard follows the loop's own step size while that is safe, and leaves the batch alone.
 	Guard Mode = "guard"
 	// Monitor measures and logs, and changes nothing.
 	Monitor Mode = "monitor"

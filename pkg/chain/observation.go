@@ -17,7 +17,7 @@ type Observation struct {
 	BatchSize int `json:"batch_size"`
 	// GradNormSq is the Euclidean ‖g‖² of the batch's mean gradient.
 	GradNormSq float64 `json:"grad_norm_sq"`
-	// NonFinite marks a step that overflowed. NaN or Inf in a measurement has the same effect.
+	// NonFinite marks a step that overflowed. A measurement that is NaN or beyond MaxMagnitude has the same effect.
 	NonFinite bool `json:"non_finite,omitzero"`
 
 	// MetricGradNormSq is ‖g‖² in the metric, for preconditioned optimizers only. It answers MeasureMetric.
@@ -102,7 +102,7 @@ func (o *Observation) isFinite() bool {
 		o.Loss, o.GradNormSq, o.MetricGradNormSq.number, o.PartNormSq.number, o.GradVariance.number,
 		o.DistanceSq.number, o.WeightNormSq.number,
 	} {
-		if !finite(x) {
+		if !usable(x) {
 			return false
 		}
 	}
@@ -110,7 +110,7 @@ func (o *Observation) isFinite() bool {
 }
 
 func (p Probe) isFinite() bool {
-	return finite(p.Curvature) && finite(p.StepNormSq) && finite(p.Cross.number) && finite(p.DifferenceSq.number)
+	return usable(p.Curvature) && usable(p.StepNormSq) && usable(p.Cross.number) && usable(p.DifferenceSq.number)
 }
 
 // MaxBatchSize bounds every batch size that the chain accepts or asks for.

@@ -48,3 +48,8 @@ func (v *Value) UnmarshalJSON(data []byte) error {
 }
 
 func finite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
+
+// MaxMagnitude bounds the measurements that plugins see, so that their sums and products stay finite.
+const MaxMagnitude = 1e100
+
+func usable(x float64) bool { return math.Abs(x) <= MaxMagnitude }

@@ -10,6 +10,8 @@ var (
 	LossMean = chain.NewNumber("loss_mean")
 	// LossGap estimates f − f* from the run's progress. It is never negative.
 	LossGap = chain.NewNumber("loss_gap")
+	// LossSpread is the recent mean distance of a batch's loss from LossMean.
+	LossSpread = chain.NewNumber("loss_spread")
 	// SecondMoment is the recent mean of ‖g‖².
 	SecondMoment = chain.NewNumber("second_moment")
 )
@@ -51,6 +53,16 @@ const (
 	RegimeGeometry      = "geometry"
 	RegimeBaseline      = "baseline"
 	RegimeUndetermined  = "undetermined"
+)
+
+// Signals of the autostep plugin. Their product is the automatic step size.
+var (
+	// AutoStep is the step size that the run's measurements support now, before warm-up and decay.
+	AutoStep = chain.NewNumber("auto_step")
+	// WarmUp rises to 1 at the start of the run.
+	WarmUp = chain.NewNumber("warm_up")
+	// Decay falls from 1 towards its end.
+	Decay = chain.NewNumber("decay")
 )
 
 // StepCap, from the cap plugin, is 2/(L·B) in the optimizer's form.

@@ -1,7 +1,11 @@
-// Package batchgrowth doubles the batch in place of decaying the step, while the fitted noise says that this pays.
+// Package batchgrowth doubles the batch while the fitted noise says that this pays.
+//
+// Below the noise scale tr Σ/‖∇f‖², a batch of twice the size bears nearly twice the step, so half the updates make
+// the same progress on the same samples. Above it they do not.
 package batchgrowth
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/estune/estune/pkg/chain"
@@ -16,18 +20,29 @@ type Settings struct {
 	MaxFactor int `json:"max_factor" doc:"The largest batch, as a multiple of the first. 1 turns growth off. Default 16."`
 }
 
-const defaultMaxFactor = 16
+const (
+	defaultMaxFactor = 16
+	// settleUpdates are made at each size before the next, so that the fit has seen it.
+	settleUpdates = 40
+	// The first earlyShare of a run keeps its batch: curvature, not noise, limits it.
+	earlyShare = 0.1
+	// minUpdatesLeft must remain at the new size, for the decay to act on.
+	minUpdatesLeft = 20
+)
 
 type state struct {
-	First   int `json:"first"`
-	Size    int `json:"size"`
+	First int `json:"first"`
+	Size  int `json:"size"`
+	// Updates have been made at Size.
+	Updates int `json:"updates"`
+	// Refused is a size that the loop could not fit.
 	Refused int `json:"refused"`
 }
 
 // Plugin is the batch scheduler.
 type Plugin struct {
 	chain.JSONState[state]
-	settings Settings
+	maxFactor int
 }
 
 // New returns the scheduler.
@@ -35,18 +50,16 @@ func New(s Settings) (*Plugin, error) {
 	if s.MaxFactor < 0 {
 		return nil, fmt.Errorf("max_factor is %d; it must be at least 1", s.MaxFactor)
 	}
-	if s.MaxFactor == 0 {
-		s.MaxFactor = defaultMaxFactor
-	}
-	return &Plugin{settings: s}, nil
+	return &Plugin{maxFactor: cmp.Or(s.MaxFactor, defaultMaxFactor)}, nil
 }
 
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
 		Name: Name, Role: chain.BatchScheduler, StateVersion: 1,
-		Doc:  "Doubles the batch in place of decaying the step, while the fitted noise says that this pays.",
-		Uses: []chain.Signal{signals.NoiseScale},
+		Doc:   "Doubles the batch while the fitted noise says that this pays.",
+		Needs: []chain.Signal{signals.NoiseScale},
+		Uses:  []chain.Signal{signals.Decay},
 	}
 }
 
@@ -57,19 +70,42 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		return nil
 	}
 	if s.First == 0 {
-		s.First, s.Size = o.BatchSize, o.BatchSize
+		s.First = o.BatchSize
+	}
+	if s.Refused == 0 {
+		// A loop that enlarges its batch by itself is not asked to go back.
+		s.Size = max(s.Size, o.BatchSize)
+	}
+	if o.BatchSize >= s.Size {
+		s.Updates = min(s.Updates+1, settleUpdates)
 	}
 	out.Reason = "the batch stays as it is"
 	if o.RefusedBatch > s.First && o.RefusedBatch <= s.Size {
 		s.Refused, s.Size = o.RefusedBatch, max(s.First, o.RefusedBatch/2)
 		out.Reason = "the loop could not fit the larger batch"
-	}
-	next, left := 2*s.Size, float64(o.Budget-in.Samples)/float64(o.Budget)
-	if o.Budget > 0 && o.BatchSize >= s.Size && next/s.First <= p.settings.MaxFactor && next <= chain.MaxBatchSize &&
-		(s.Refused == 0 || next < s.Refused) && left*left*float64(next/s.First) < 1 && left*float64(o.Budget) > 8*float64(next) &&
-		in.Signals.Number(signals.NoiseScale).Or(0) > float64(next) {
-		s.Size, out.Reason = next, "the noise scale is above the doubled batch, and the step is due to halve"
+	} else if reason := p.reasonToDouble(in); reason != "" {
+		s.Size, s.Updates, out.Reason = 2*s.Size, 0, reason
 	}
 	out.BatchSize = s.Size
 	return nil
+}
+
+func (p *Plugin) reasonToDouble(in *chain.Input) string {
+	s, o := &p.State, &in.Observation
+	if s.Updates < settleUpdates || s.Refused > 0 || s.Size > cmp.Or(min(o.Population, chain.MaxBatchSize), chain.MaxBatchSize)/2 {
+		return ""
+	}
+	next, samples, budget := 2*float64(s.Size), float64(in.Samples), float64(o.Budget)
+	factor := next / float64(s.First)
+	if factor > float64(p.maxFactor) || budget > 0 && (samples < earlyShare*budget || budget-samples < minUpdatesLeft*next) {
+		return ""
+	}
+	switch noiseScale := in.Signals.Number(signals.NoiseScale).Or(0); {
+	case noiseScale > next:
+		return "the noise scale is above twice the batch"
+	case noiseScale > next/2 && factor*in.Signals.Number(signals.Decay).Or(1) <= 1:
+		// This takes the step no higher than it has been, so it needs less evidence.
+		return "the noise scale is above the batch, and growth can stand in for the step's decay"
+	}
+	return ""
 }

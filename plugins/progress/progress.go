@@ -1,5 +1,5 @@
-// Package progress estimates the two running terms of the ES model that need no probe: the loss gap f − f* and the
-// second moment E‖g‖².
+// Package progress estimates the running terms of the ES model that need no probe: the loss gap f − f*, the spread of
+// the loss and the second moment E‖g‖². It reads only differences of the loss, so a constant added to it changes nothing.
 package progress
 
 import (
@@ -13,21 +13,26 @@ import (
 const Name = "progress"
 
 const (
-	// Two means weigh step t by t^slowPower and t^fastPower. The mean of ln(t/k) under t^p is −1/(p+1).
+	// Two means weigh step t of k by t^slowPower and t^fastPower. The mean of ln(t/k) under t^p is −1/(p+1), so their
+	// difference over logLag is −df/d ln t, which is the gap itself if that falls as 1/t.
 	slowPower = 3
 	fastPower = 9
 	logLag    = 1.0/(slowPower+1) - 1.0/(fastPower+1)
-	// momentWindow is the memory of the second moment, in steps.
+	// gapResolution·spread/√steps is a gap too small to tell from none. The estimate does not go below it.
+	gapResolution = 3
+	// momentWindow is the memory of the second moment, in updates.
 	momentWindow = 50
 	// metricInterval is how often a preconditioned optimizer is asked for its norm, once the run is under way.
 	metricInterval = 8
 )
 
+// state holds the spread and the second moment as they would be at the first batch size, so that they follow a change
+// of the batch at once.
 type state struct {
 	FirstBatch   int     `json:"first_batch"`
 	Slow         float64 `json:"slow"`
 	Fast         float64 `json:"fast"`
-	Jitter       float64 `json:"jitter"`
+	Spread       float64 `json:"spread"`
 	SecondMoment float64 `json:"second_moment"`
 	MomentStep   int64   `json:"moment_step"`
 }
@@ -42,8 +47,8 @@ func New() *Plugin { return &Plugin{} }
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
 		Name: Name, Role: chain.Monitor, StateVersion: 1, FirstMeasure: chain.MeasureMetric,
-		Doc:      "Estimates the loss gap from the run's progress, and the gradient's second moment.",
-		Provides: []chain.Signal{signals.LossMean, signals.LossGap, signals.SecondMoment},
+		Doc:      "Estimates the loss gap from the run's progress, the spread of the loss, and the gradient's second moment.",
+		Provides: []chain.Signal{signals.LossMean, signals.LossGap, signals.LossSpread, signals.SecondMoment},
 	}
 }
 
@@ -51,23 +56,32 @@ func (*Plugin) Spec() chain.Spec {
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s, o := &p.State, &in.Observation
 	if s.FirstBatch == 0 {
-		*s = state{FirstBatch: o.BatchSize, Slow: o.Loss, Fast: o.Loss, MomentStep: in.Step - 1}
+		*s = state{FirstBatch: o.BatchSize, Slow: o.Loss, Fast: o.Loss}
 	}
+	growth := float64(o.BatchSize) / float64(s.FirstBatch)
 	steps := float64(in.Samples)/float64(o.BatchSize) + 1
+
 	fastWeight := (fastPower + 1) / (steps + fastPower)
-	s.Jitter += fastWeight * (math.Abs(o.Loss-s.Fast) - s.Jitter)
+	s.Spread += fastWeight * (math.Abs(o.Loss-s.Fast)*math.Sqrt(growth) - s.Spread)
 	s.Fast += fastWeight * (o.Loss - s.Fast)
 	s.Slow += (slowPower + 1) / (steps + slowPower) * (o.Loss - s.Slow)
+	spread := s.Spread / math.Sqrt(growth)
 	out.Set(signals.LossMean, s.Fast)
-	out.Set(signals.LossGap, max((s.Slow-s.Fast)/logLag, 3*s.Jitter/math.Sqrt(steps)))
+	out.Set(signals.LossSpread, spread)
+	out.Set(signals.LossGap, max((s.Slow-s.Fast)/logLag, gapResolution*spread/math.Sqrt(steps)))
 
-	if second, ok := o.SecondMoment().Get(); ok {
+	// Gradients of zero are left out: they would let the mean, which divides the step, sink to nothing.
+	if second := o.SecondMoment().Or(0); second > 0 {
 		weight := min(1, float64(in.Step-s.MomentStep)/min(momentWindow, float64(in.Step)/4+1))
-		s.SecondMoment += weight * (second - s.SecondMoment)
-		s.MomentStep = in.Step
-		out.Set(signals.SecondMoment, s.SecondMoment)
+		if s.SecondMoment == 0 {
+			weight = 1
+		}
+		s.SecondMoment, s.MomentStep = (1-weight)*s.SecondMoment+weight*second*growth, in.Step
 	}
-	if o.Optimizer.Preconditioned && in.Step+1-s.MomentStep >= min(metricInterval, in.Step/8) {
+	if s.SecondMoment > 0 {
+		out.Set(signals.SecondMoment, s.SecondMoment/growth)
+	}
+	if o.Optimizer.Preconditioned && in.Step+1-s.MomentStep >= min(metricInterval, in.Step/metricInterval) {
 		out.Measure = chain.MeasureMetric
 	}
 	return nil

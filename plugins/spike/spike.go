@@ -62,8 +62,7 @@ func (*Plugin) Spec() chain.Spec {
 // Step implements chain.Plugin.
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s := &p.State
-	// Quarters keep every sum and difference of finite losses finite.
-	norm, loss := math.Sqrt(in.Observation.GradNormSq), in.Observation.Loss/4
+	norm, loss := math.Sqrt(in.Observation.GradNormSq), in.Observation.Loss
 	if reason := p.judge(norm, loss); reason != "" {
 		if s.InRow++; s.InRow <= maxInRow {
 			out.Skip, out.Reason = true, reason

@@ -2,8 +2,6 @@
 package stepcap
 
 import (
-	"math"
-
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/signals"
 )
@@ -11,11 +9,27 @@ import (
 // Name is the plugin's name in a chain.
 const Name = "cap"
 
-// margin keeps the step strictly below the cap, as Theorem 1 requires.
-const margin = 0.99
+const (
+	// margin keeps the step strictly below the cap, as Theorem 1 requires.
+	margin = 0.99
+	// A step over nearShare of the cap has L measured every nearInterval steps.
+	nearShare    = 0.5
+	nearInterval = 10
+	// A step that is untestedRatio times any that has been probed is probed at once.
+	untestedRatio = 2
+)
+
+type state struct {
+	SinceProbe int `json:"since_probe"`
+	// Tested is the largest step that the cap has asked a probe of.
+	Tested float64 `json:"tested"`
+}
 
 // Plugin is the cap.
-type Plugin struct{ enforce bool }
+type Plugin struct {
+	chain.JSONState[state]
+	enforce bool
+}
 
 // New returns the cap. Unless it is enforced, it is only reported.
 func New(enforce bool) *Plugin { return &Plugin{enforce: enforce} }
@@ -23,7 +37,7 @@ func New(enforce bool) *Plugin { return &Plugin{enforce: enforce} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Limit,
+		Name: Name, Role: chain.Limit, StateVersion: 1,
 		Doc:      "Keeps the step size below 2/(L·B), in its momentum or Adam form where that applies.",
 		Needs:    []chain.Signal{signals.L},
 		Uses:     []chain.Signal{signals.B},
@@ -37,10 +51,20 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if smoothness <= 0 {
 		return nil
 	}
-	limit := min(in.Observation.Optimizer.StabilityLimit()/(smoothness*max(1, in.Signals.Number(signals.B).Or(1))), math.MaxFloat64)
+	b := max(1, in.Signals.Number(signals.B).Or(1))
+	limit := min(in.Observation.Optimizer.StabilityLimit()/(smoothness*b), chain.MaxMagnitude)
 	out.Set(signals.StepCap, limit)
-	if p.enforce {
-		out.StepSize, out.Reason = chain.Known(margin*limit), "the step must stay below 2/(L·B)"
+	if !p.enforce {
+		return nil
+	}
+	out.StepSize, out.Reason = chain.Known(margin*limit), "the step must stay below 2/(L·B)"
+
+	s, step := &p.State, min(in.Decision.StepSize, limit)
+	if s.SinceProbe = min(s.SinceProbe+1, nearInterval); in.Requested.Has(chain.MeasureProbe) {
+		s.SinceProbe = 1
+	}
+	if step > untestedRatio*s.Tested || step > nearShare*limit && s.SinceProbe == nearInterval {
+		s.Tested, out.Measure = max(s.Tested, step), chain.MeasureProbe
 	}
 	return nil
 }

@@ -2,6 +2,7 @@
 package stepsize
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 
@@ -15,15 +16,14 @@ const Name = "stepsize"
 
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
-	Schedule schedule.Kind `json:"schedule" doc:"constant, harmonic, polynomial or cosine. Default: cosine for the automatic step, constant for the loop's own."`
+	Schedule schedule.Kind `json:"schedule" doc:"constant, harmonic, polynomial or cosine. By default the automatic step has its own decay, and the loop's own step has none."`
 	Power    float64       `json:"power" doc:"The polynomial schedule's exponent, between 0 and 1. Default 0.5."`
 }
 
 type state struct {
-	FirstBatch int     `json:"first_batch"`
-	SumSq      float64 `json:"sum_sq"`
-	Distance   float64 `json:"distance"`
-	Level      float64 `json:"level"`
+	FirstBatch int `json:"first_batch"`
+	// Growth is the batch that the chain last asked for, over the first.
+	Growth float64 `json:"growth"`
 }
 
 // Plugin is the step scheduler.
@@ -35,71 +35,73 @@ type Plugin struct {
 
 // New returns the scheduler. With own it follows the loop's own step size.
 func New(s Settings, own bool) (*Plugin, error) {
-	if s.Schedule == "" {
-		s.Schedule = schedule.Cosine
-		if own {
-			s.Schedule = schedule.Constant
-		}
-	}
-	if s.Power == 0 {
-		s.Power = schedule.DefaultPower
-	}
+	s.Power = cmp.Or(s.Power, schedule.DefaultPower)
 	if !(s.Power > 0 && s.Power <= 1) {
 		return nil, fmt.Errorf("power is %g; it must be above 0 and at most 1", s.Power)
 	}
-	if err := s.Schedule.Validate(); err != nil {
+	if err := cmp.Or(s.Schedule, schedule.Constant).Validate(); err != nil {
 		return nil, err
 	}
 	return &Plugin{settings: s, own: own}, nil
 }
 
 // Spec implements chain.Plugin.
-func (*Plugin) Spec() chain.Spec {
-	return chain.Spec{
-		Name: Name, Role: chain.StepScheduler, StateVersion: 1, FirstMeasure: chain.MeasureWeights,
-		Doc:   "Chooses the step size: automatically, or as the loop's own under a schedule.",
-		Needs: []chain.Signal{signals.LossGap, signals.SecondMoment},
+func (p *Plugin) Spec() chain.Spec {
+	spec := chain.Spec{
+		Name: Name, Role: chain.StepScheduler, StateVersion: 1,
+		Doc: "Chooses the step size: the automatic one or the loop's own, under a schedule.",
 	}
+	if !p.own {
+		spec.Needs = []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay}
+	}
+	return spec
 }
 
 // Step implements chain.Plugin.
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s, o := &p.State, &in.Observation
 	if s.FirstBatch == 0 {
-		s.FirstBatch = o.BatchSize
+		*s = state{FirstBatch: o.BatchSize, Growth: 1}
+		if p.own && !o.OwnStepSize.IsKnown() {
+			out.Emit(chain.EventUnavailable, "the loop reports no step size of its own, so there is none to follow")
+		}
+		if p.settings.Schedule == schedule.Cosine && o.Budget == 0 {
+			out.Emit(chain.EventUnavailable, "the cosine schedule stays constant until the length of the run is known")
+		}
 	}
-	step, total := float64(in.Samples)/float64(s.FirstBatch), float64(o.Budget)/float64(s.FirstBatch)
-	if o.Budget == 0 {
-		total = math.Inf(1)
-	}
-	decay := p.settings.Schedule.Factor(step, total, p.settings.Power)
-	decay = min(1, decay*max(1, float64(o.BatchSize)/float64(s.FirstBatch)))
 	if p.own {
-		out.StepSize, out.Reason = chain.Known(o.OwnStepSize.Or(0)*decay), "the loop's own step size"
+		out.StepSize, out.Reason = chain.Known(min(o.OwnStepSize.Or(0)*p.factor(in)*p.batchGain(in), chain.MaxMagnitude)), "the loop's own step size"
 		return nil
 	}
-	mean := in.Signals.Number(signals.SecondMoment).Or(0)
-	second := max(mean, o.SecondMoment().Or(0)/4)
-	if second == 0 {
-		out.StepSize, out.Reason = chain.Known(0), "the gradient is zero"
-		return nil
+	decay := in.Signals.Number(signals.Decay).Or(1)
+	if p.settings.Schedule != "" {
+		decay = p.factor(in)
 	}
-	s.SumSq += mean
-	if s.Distance == 0 {
-		s.Distance = 1e-3 * math.Sqrt(o.WeightNormSq.Or(0)+1)
-	}
-	s.Distance = max(s.Distance, math.Sqrt(o.DistanceSq.Or(0)))
-	warmUp := min(1, (step+1)/min(0.05*total, 50))
-	if step <= min(0.2*total, 200) {
-		s.Level = 1.5 * s.Distance / math.Sqrt(s.SumSq+second)
-		if gap := in.Signals.Number(signals.LossGap).Or(0); gap > 0 {
-			s.Level = math.Sqrt(s.Level * 5 * gap / second)
-		}
-		if in.Step < 32 || in.Step%8 == 0 {
-			out.Measure = chain.MeasureDistance
-		}
-	}
-	out.StepSize = chain.Known(s.Level * warmUp * decay * mean / second / o.Optimizer.Gain())
-	out.Reason = "the automatic step size"
+	step := in.Signals.Number(signals.AutoStep).Or(0) * in.Signals.Number(signals.WarmUp).Or(1) * decay
+	out.StepSize, out.Reason = chain.Known(step), "the automatic step size"
 	return nil
+}
+
+// factor counts in batches of the first size, so that growth leaves the schedule's clock alone.
+func (p *Plugin) factor(in *chain.Input) float64 {
+	first, total := float64(p.State.FirstBatch), math.Inf(1)
+	if in.Observation.Budget > 0 {
+		total = float64(in.Observation.Budget) / first
+	}
+	return p.settings.Schedule.Factor(float64(in.Samples)/first, total, p.settings.Power)
+}
+
+// batchGain scales the loop's own step to growth that the chain asked for and the loop has followed. The automatic
+// step needs none, as it follows the second moment.
+func (p *Plugin) batchGain(in *chain.Input) float64 {
+	s, o := &p.State, &in.Observation
+	gain := max(1, min(s.Growth, float64(o.BatchSize)/float64(s.FirstBatch)))
+	if in.Decision.AsksForBatch(o) {
+		s.Growth = float64(in.Decision.BatchSize) / float64(s.FirstBatch)
+	}
+	if o.Optimizer.Preconditioned {
+		// The preconditioner shrinks with the noise, and so supplies the other root.
+		return math.Sqrt(gain)
+	}
+	return gain
 }

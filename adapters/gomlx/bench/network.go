@@ -97,7 +97,8 @@ func (n network) apply(scope *model.Scope, l layer, x *graph.Node) *graph.Node {
 		kernel := weight("weights", 0, fanInSpread(9*width), 3, 3, width, l.Size)
 		return addBias(graph.Convolve(x, kernel).Strides(2).PaddingPerDim([][2]int{{1, 1}, {1, 1}}).Done())
 	case "embedding":
-		table := weight("weights", 0, fanInSpread(l.Size), l.Rows, l.Size)
+		// The table is stored flat: on the go backend a scatter's result can lose its shape, and plain SGD keeps it.
+		table := graph.Reshape(weight("weights", 0, fanInSpread(l.Size), l.Rows*l.Size), l.Rows, l.Size)
 		return graph.Gather(table, graph.ExpandAxes(graph.ConvertDType(x, dtypes.Int32), -1))
 	case "positions":
 		return graph.Add(x, graph.ExpandAxes(weight("weights", 0, fanInSpread(width), dims[1], width), 0))

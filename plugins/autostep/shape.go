@@ -1,0 +1,45 @@
+package autostep
+
+import (
+	"math"
+
+	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/signals"
+)
+
+const (
+	// Of a run of known length, the step rises over the first warmUpShare and falls linearly over the last decayShare.
+	warmUpShare = 0.06
+	decayShare  = 0.45
+	// overrunDecay keeps a run that outlasts its stated length learning, without undoing the decay.
+	overrunDecay = 0.02
+
+	// A run that may end at any step cannot save its decay for the end. It warms up over openWarmUp steps, and then
+	// falls as 1/√(1 + k/openSteps) to openDecay.
+	openWarmUp = 50
+	openSteps  = 400
+	openDecay  = 0.25
+)
+
+// shape provides the warm-up and the decay. Both count samples, so that batch growth leaves them alone.
+func (p *Plugin) shape(in *chain.Input, growth float64, out *chain.Output) {
+	s, budget := &p.State, float64(in.Observation.Budget)
+	first, samples := float64(s.FirstBatch), float64(in.Samples)
+	warmUpSteps, decay := warmUpShare*budget/first, min(1, (1-samples/budget)/decayShare)
+	overrun := budget > 0 && samples >= budget
+	switch {
+	case budget == 0:
+		warmUpSteps, decay = openWarmUp, max(openDecay, 1/math.Sqrt(1+samples/first/openSteps))
+	case overrun:
+		decay = overrunDecay
+		if !s.Overrun {
+			out.Emit("overrun", "the run has passed its stated length; the automatic step stays small from here")
+		}
+	}
+	s.Overrun, s.WarmUp = overrun, min(1, s.WarmUp+growth/warmUpSteps)
+	if p.without == partWarmUp {
+		s.WarmUp = 1
+	}
+	out.Set(signals.WarmUp, s.WarmUp)
+	out.Set(signals.Decay, decay)
+}
