@@ -52,6 +52,8 @@ func (e *Envelope) Add(predicted, measured float64) {
 		e.Margin = min(10*firstMargin, e.Margin+marginGain)
 	}
 	e.Count = min(e.Count+1, scatterCount)
-	e.Scatter += (min(math.Abs(surprise), 1+4*e.Scatter) - e.Scatter) / float64(e.Count+1)
+	// A fall, as at the start of a run, is little reason to raise an upper bound.
+	deviation := max(min(surprise, 1+4*e.Scatter), min(-surprise, 1.2*e.Scatter))
+	e.Scatter += (deviation - e.Scatter) / float64(e.Count+1)
 	e.Bias += surprise / float64(min(e.Count, biasWindow))
 }

@@ -2,9 +2,8 @@ package es
 
 import "math"
 
-// threshold is the critical value for coefficient j. The weights never even out the errors exactly, so it is scaled
-// by the ratio of the variance of the rows that decide this coefficient to that of all rows. Those rows may be few,
-// so they count for less than the whole unless they are many.
+// threshold is the critical value for coefficient j. The weights never even out the errors exactly, so it is raised
+// if the rows that decide this coefficient vary more than the rest, and also if they are few.
 func (s *solver) threshold(j int) float64 {
 	residuals := s.columns[response]
 	freedom := float64(len(residuals) - terms)
@@ -34,7 +33,7 @@ func (s *solver) threshold(j int) float64 {
 	const pooledRows = 4
 	rows := 1 / concentration
 	ratio := (rows*local/variance + pooledRows) / (rows*max(0, informed) + pooledRows)
-	return ratio * critical(min(freedom, 2*rows+pooledRows))
+	return max(1, ratio) * critical(min(freedom, 2*rows+pooledRows))
 }
 
 // stretches is the number of parts of the run in which drift looks for a shared error.

@@ -85,6 +85,10 @@ const largestNoiseScale = 1e12
 // the noise scale tr Σ/G. Where G cannot be told from 0, that is about the least that the samples allow.
 func (o *Online) Recent() (mean Row, noiseScale float64) {
 	size, grad, noise := o.Trail.Mean.size(), o.Level.gradShare(), o.Level.Noise
+	if o.Level.Inverse > 0 {
+		// The long mean is the steadier, and the trail keeps it from lagging far.
+		size = min(2*size, max(size/2, 1/o.Level.Inverse))
+	}
 	if noise > 0 {
 		noiseScale = min(largestNoiseScale, noise/grad)
 	}
@@ -140,6 +144,8 @@ func firstGuess(rows []Row, fStar float64) Fit {
 type level struct {
 	Grad  float64 `json:"grad"`
 	Noise float64 `json:"noise"`
+	// Inverse is the mean of 1/size, which turns the two back into weighted means.
+	Inverse float64 `json:"inverse"`
 	// GradSq is the mean of the squares behind Grad, and Share the sum of the squared weights in that mean.
 	GradSq  float64 `json:"grad_sq"`
 	Share   float64 `json:"share"`
@@ -168,6 +174,7 @@ func (l *level) add(step int64, r *Row, size float64) {
 	grad := r.FullGradNormSq / size
 	l.Grad += weight * (grad - l.Grad)
 	l.Noise += weight * (r.Moment/size - l.Noise)
+	l.Inverse += weight * (1/size - l.Inverse)
 	l.GradSq += weight * (grad*grad - l.GradSq)
 	l.Share = (1-weight)*(1-weight)*l.Share + weight*weight
 	l.Step = step

@@ -87,7 +87,7 @@ func (r run) logBound(p Problem, step float64) float64 {
 
 // best minimises logBound, which is convex in the logarithm of the step.
 func (r run) best(p Problem) (step, logBound float64) {
-	high := math.Log(min(p.MaxStep(), 1e9/p.L))
+	high := math.Log(max(1e-250, min(p.MaxStep(), 1e9/p.L, 1e250)))
 	at := minimise(high-120, high, func(x float64) float64 { return r.logBound(p, math.Exp(x)) })
 	return math.Exp(at), r.logBound(p, math.Exp(at))
 }

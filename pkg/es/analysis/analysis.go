@@ -39,8 +39,8 @@ type Result struct {
 	// Notes say what was left out of the file.
 	Notes []string `json:"notes,omitempty"`
 
-	fit    es.Fit
-	checks []check
+	fit          es.Fit
+	measurements []es.Row
 }
 
 // The values of Result.Method.
@@ -75,15 +75,15 @@ func chooseFStar(given *float64, lowestLoss float64) (fStar float64, source stri
 	return 0, "assumed, as no loss is negative"
 }
 
-// finish fills in all that follows from the fit, which is for the batch size of the result, and the checks.
-func (r *Result) finish(fit es.Fit, checks []check) {
-	r.fit, r.checks = fit, checks
+// finish fills in all that follows from the fit, which is for the batch size of the result.
+func (r *Result) finish(fit es.Fit, measurements []es.Row, forecasts []float64) {
+	r.fit, r.measurements, r.Forecast = fit, measurements, newForecast(forecasts)
 	r.Constants, r.FStar, r.Confounded, r.Drifting = fit.Best, fit.FStar, fit.Confounded, fit.Drift >= drifting
 	r.ALow, r.BLow, r.CLow = fit.Low.A, fit.Low.B, fit.Low.C
 	r.AHigh, r.BHigh, r.CHigh = es.Limit(fit.High.A), es.Limit(fit.High.B), es.Limit(fit.High.C)
 	var last es.Row
-	if len(checks) > 0 {
-		last = checks[len(checks)-1].Row
+	if n := len(measurements); n > 0 {
+		last = measurements[n-1]
 	}
 	r.Regime = fit.Regime(last.Loss, last.FullGradNormSq, "")
 	r.assess()

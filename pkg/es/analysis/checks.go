@@ -31,19 +31,13 @@ type Forecast struct {
 	MedianRatio float64 `json:"median_ratio"`
 }
 
-// check is a measured second moment, with the bound that was forecast for it, or 0.
-type check struct {
-	es.Row
-	batch, bound float64
-}
-
-// thinned keeps at most maxRows checks, evenly spaced.
-type thinned struct {
-	kept            []check
+// thinned keeps at most maxRows values, evenly spaced.
+type thinned[T any] struct {
+	kept            []T
 	seen, doublings int
 }
 
-func (t *thinned) add(c check) {
+func (t *thinned[T]) add(value T) {
 	if t.seen++; (t.seen-1)%(1<<t.doublings) != 0 {
 		return
 	}
@@ -54,26 +48,36 @@ func (t *thinned) add(c check) {
 		t.kept = t.kept[:maxRows/2]
 		t.doublings++
 	}
-	t.kept = append(t.kept, c)
+	t.kept = append(t.kept, value)
 }
 
 // ratio is a/b, and whether that is a number whose square is finite.
 func ratio(a, b float64) (float64, bool) { return a / b, a/b < 1e100 }
 
+// addForecast records bound/measured, if there was a bound.
+func addForecast(forecasts *thinned[float64], bound, measured float64) {
+	if x, ok := ratio(bound, measured); ok && bound > 0 {
+		forecasts.add(x)
+	}
+}
+
+func newForecast(ratios []float64) *Forecast {
+	n := len(ratios)
+	if n == 0 {
+		return nil
+	}
+	slices.Sort(ratios)
+	missed, _ := slices.BinarySearch(ratios, 1)
+	return &Forecast{Count: n, Covered: float64(n-missed) / float64(n), MedianRatio: ratios[n/2]}
+}
+
+// assess compares the measurements with the fit.
 func (r *Result) assess() {
-	var ratios, forecasts []float64
-	for _, c := range r.checks {
-		if x, ok := ratio(c.Moment, r.fit.SecondMoment(c.Loss, c.FullGradNormSq)); ok {
+	var ratios []float64
+	for _, m := range r.measurements {
+		if x, ok := ratio(m.Moment, r.fit.SecondMoment(m.Loss, m.FullGradNormSq)); ok {
 			ratios = append(ratios, x)
 		}
-		if x, ok := ratio(c.bound, c.Moment); ok && c.bound > 0 {
-			forecasts = append(forecasts, x)
-		}
-	}
-	if n := len(forecasts); n > 0 {
-		slices.Sort(forecasts)
-		missed, _ := slices.BinarySearch(forecasts, 1)
-		r.Forecast = &Forecast{Count: n, Covered: float64(n-missed) / float64(n), MedianRatio: forecasts[n/2]}
 	}
 	n := len(ratios)
 	if n == 0 {
@@ -92,6 +96,6 @@ func (r *Result) assess() {
 	times := func(x float64) float64 { return min(es.Unbounded, x*factor) }
 	r.Envelope = &Envelope{
 		Constants: es.Constants{A: times(r.A), B: times(r.B), C: times(r.C)},
-		Factor:    factor, Covered: float64(covered) / float64(len(r.checks)),
+		Factor:    factor, Covered: float64(covered) / float64(len(r.measurements)),
 	}
 }

@@ -55,10 +55,13 @@ func rebatch(r es.Row, from, to float64) float64 {
 	return max(0, grad+(r.Moment-grad)*from/to)
 }
 
-// stepsPerMeasurement is the number of batches whose mean ‖g‖² counts as one measurement of E‖g‖².
-const stepsPerMeasurement = 10
+// One batch says little about E‖g‖², so a measurement is the mean of several.
+const (
+	samplesPerMeasurement = 5
+	stepsPerMeasurement   = 10
+)
 
-// steps collects a run's noise samples, and the second moments against which their fit is checked.
+// steps collects a run's noise samples, and the record of its envelope.
 type steps struct {
 	history es.History
 	lowest  float64
@@ -66,33 +69,47 @@ type steps struct {
 	size  int
 	batch float64
 
-	open      check
-	predicted float64
+	// samples is the noise measurement being pooled.
+	samples      es.Row
+	measurements thinned[es.Row]
+
+	// fitted is the run's own fit of ‖g‖², and each follows how single batches compare with it.
+	fitted float64
+	each es.Envelope
+	// moments is the measurement of ‖g‖² being pooled, and expected what was predicted before it.
+	moments   es.Row
+	expected  float64
 	envelope  es.Envelope
-	checks    thinned
+	forecasts thinned[float64]
 }
 
 func (s *steps) add(in *chain.Input) {
 	o := &in.Observation
+	if o.BatchSize != s.size {
+		s.expected = 0
+	}
 	s.size, s.batch, s.lowest = o.BatchSize, es.EffectiveBatch(o), min(s.lowest, o.Loss)
-	if in.Noise.IsKnown() {
-		s.history.Add(es.NoiseRow(in))
+	if sample := es.NoiseRow(in); in.Noise.IsKnown() && sample.IsUsable() {
+		s.history.Add(sample)
+		if s.samples.Pool(&sample); s.history.Samples()%samplesPerMeasurement == 0 {
+			s.measurements.add(s.samples)
+			s.samples = es.Row{}
+		}
 	}
-	second, hasSecond := o.SecondMoment().Get()
-	grad, hasGrad := in.Signals.Number(signals.FullGradNormSq).Get()
-	row := es.Row{Loss: o.Loss, FullGradNormSq: grad, Moment: second, Weight: 1}
-	if !hasSecond || !hasGrad || !row.IsUsable() {
-		return
+	if second, ok := o.SecondMoment().Get(); ok && s.expected > 0 {
+		s.check(second)
 	}
-	if s.open.batch != s.batch || s.open.Weight == stepsPerMeasurement {
-		// The forecast is made from the run's own fit at this step, which is not part of the measurement.
-		s.predicted = in.Signals.Number(signals.FittedSecondMoment).Or(0)
-		s.open = check{batch: s.batch, bound: s.predicted * s.envelope.Factor()}
-		return
+	if s.fitted = in.Signals.Number(signals.FittedSecondMoment).Or(0); s.expected == 0 {
+		s.moments, s.expected = es.Row{}, s.fitted*math.Exp(s.each.Bias)
 	}
-	if s.open.Pool(&row); s.open.Weight == stepsPerMeasurement {
-		s.envelope.Add(s.predicted, s.open.Moment)
-		s.checks.add(s.open)
+}
+
+func (s *steps) check(secondMoment float64) {
+	s.each.Add(s.fitted, secondMoment)
+	if s.moments.Pool(&es.Row{Moment: secondMoment, Weight: 1}); s.moments.Weight == stepsPerMeasurement {
+		addForecast(&s.forecasts, s.expected*s.envelope.Factor(), s.moments.Moment)
+		s.envelope.Add(s.expected, s.moments.Moment)
+		s.expected = 0
 	}
 }
 
@@ -107,14 +124,12 @@ func (s *steps) result(given *float64) (*Result, error) {
 			source = "estimated: the lowest that leaves C at 0 or more"
 		}
 	}
-	for i := range s.checks.kept {
-		c := &s.checks.kept[i]
-		moment := rebatch(c.Row, c.batch, s.batch)
-		if c.Moment > 0 {
-			c.Moment, c.bound = moment, c.bound*(moment/c.Moment)
-		}
+	for i := range s.measurements.kept {
+		m := &s.measurements.kept[i]
+		m.FullGradNormSq = max(0, m.FullGradNormSq)
+		m.Moment = m.FullGradNormSq + m.Moment/s.batch
 	}
 	result := &Result{FStarSource: source, BatchSize: s.size, Rows: s.history.Samples(), Method: methodInstrumented}
-	result.finish(fit.ForBatch(s.batch), s.checks.kept)
+	result.finish(fit.ForBatch(s.batch), s.measurements.kept, s.forecasts.kept)
 	return result, nil
 }

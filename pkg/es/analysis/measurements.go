@@ -9,7 +9,7 @@ import (
 	"github.com/estune/estune/pkg/table"
 )
 
-// maxRows bounds the rows kept of a file. Past it, neighbours are pooled for the fit and thinned for the checks.
+// maxRows bounds the rows kept of a file. Past it, neighbours are pooled for the fit and thinned for the residuals.
 const maxRows = 1 << 16
 
 // measurements collects measured second moments.
@@ -19,7 +19,9 @@ type measurements struct {
 	count   int
 	lowest  float64
 	rolling es.Rolling
-	checks  thinned
+	// unpooled holds rows as they were measured, for the residuals.
+	unpooled  thinned[es.Row]
+	forecasts thinned[float64]
 }
 
 func newMeasurements(fStar *float64) *measurements {
@@ -38,7 +40,8 @@ func (m *measurements) add(loss, fullGradNormSq, secondMoment float64) error {
 	if m.count++; m.count == 1 || loss < m.lowest {
 		m.lowest = loss
 	}
-	m.checks.add(check{Row: row, bound: m.rolling.Add(row).Bound})
+	m.unpooled.add(row)
+	addForecast(&m.forecasts, m.rolling.Add(row).Bound, secondMoment)
 
 	if n := len(m.rows); n > 0 && m.rows[n-1].Weight < m.rows[0].Weight {
 		m.rows[n-1].Pool(&row)
@@ -71,7 +74,7 @@ func (m *measurements) result() (*Result, error) {
 	if instrumented {
 		result.Method = methodInstrumented
 	}
-	result.finish(fit, m.checks.kept)
+	result.finish(fit, m.unpooled.kept, m.forecasts.kept)
 	return result, nil
 }
 

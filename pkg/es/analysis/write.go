@@ -51,7 +51,7 @@ func (r *Result) WriteText(w io.Writer) error {
 func (r *Result) WriteResiduals(w io.Writer) error {
 	b := bufio.NewWriter(w)
 	fmt.Fprintln(b, "loss,full_grad_norm_sq,grad_second_moment,fitted,residual")
-	for _, c := range r.checks {
+	for _, c := range r.measurements {
 		fitted := r.fit.SecondMoment(c.Loss, c.FullGradNormSq)
 		fmt.Fprintf(b, "%g,%g,%g,%g,%g\n", c.Loss, c.FullGradNormSq, c.Moment, fitted, c.Moment-fitted)
 	}
