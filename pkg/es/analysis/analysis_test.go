@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/rs/zerolog"
+	"pgregory.net/rapid"
 
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
@@ -119,13 +120,26 @@ func FuzzRead(f *testing.F) {
 	f.Add(header + strings.Repeat("0,0,0\n", 5))
 	f.Add(header + "1e-300,1e149,1e-140\n-1e149,-3,1e149\n1,1,1\n1,1,1\n2,0,1e-320\n")
 	f.Add(`{"event":"step","step":1,"loss":1,"step_size":1,"batch_size":2,"noise_sample":{"parts":2,"loss":1,"full_grad_norm_sq":1,"noise":1}}`)
-	f.Fuzz(func(t *testing.T, text string) {
-		r, err := Read(strings.NewReader(text), nil)
-		if err != nil {
-			return
+	f.Fuzz(func(t *testing.T, text string) { checkWritable(t, text) })
+}
+
+func TestExtremeNumbersGiveAResultThatCanBeWritten(t *testing.T) {
+	number := rapid.SampledFrom([]float64{0, 0, 1, 2, 3.5, 1e-320, 1e-149, 1e-90, 1e90, 1e149, -1, -1e149})
+	rapid.Check(t, func(t *rapid.T) {
+		text := header
+		for range rapid.IntRange(3, 40).Draw(t, "rows") {
+			text += fmt.Sprintf("%g,%g,%g\n", number.Draw(t, "loss"), number.Draw(t, "G"), math.Abs(number.Draw(t, "moment")))
 		}
-		if _, err := json.Marshal(r); err != nil || r.WriteText(io.Discard) != nil || !(min(r.ALow, r.BLow, r.CLow) >= 0) {
-			t.Errorf("%+v: %v", r, err)
-		}
+		checkWritable(t, text)
 	})
+}
+
+func checkWritable(t interface{ Errorf(string, ...any) }, text string) {
+	r, err := Read(strings.NewReader(text), nil)
+	if err != nil {
+		return
+	}
+	if _, err := json.Marshal(r); err != nil || r.WriteText(io.Discard) != nil || !(min(r.ALow, r.BLow, r.CLow) >= 0) {
+		t.Errorf("%+v: %v", r, err)
+	}
 }

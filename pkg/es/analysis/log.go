@@ -75,7 +75,7 @@ type steps struct {
 
 	// fitted is the run's own fit of ‖g‖², and each follows how single batches compare with it.
 	fitted float64
-	each es.Envelope
+	each   es.Envelope
 	// moments is the measurement of ‖g‖² being pooled, and expected what was predicted before it.
 	moments   es.Row
 	expected  float64
