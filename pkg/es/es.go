@@ -74,11 +74,14 @@ func (f Fit) SecondMoment(loss, fullGradNormSq float64) float64 {
 }
 
 // WithFStar refers the fit to a guess of f* below its own, or as near to that as C ≥ 0 allows. C's interval
-// allows for any f* from the fit's own down to doubt below the guess.
+// allows for the fit's own f*, and for any from doubt below the guess to twice that above.
 func (f Fit) WithFStar(guess, doubt float64) Fit {
 	drop := max(0, f.FStar-guess)
 	if furthest := f.FStar - guess + doubt; f.Low.C > 0 && furthest > 0 {
 		f.Low.C = max(0, f.Low.C-2*(f.High.A*furthest))
+	}
+	if above := guess + 2*doubt - f.FStar; above > 0 && f.Best.A > 0 {
+		f.High.C = min(Unbounded, f.High.C+2*(f.Best.A*above))
 	}
 	if spent := 2 * f.Best.A * drop; spent <= f.Best.C {
 		f.Best.C -= spent
