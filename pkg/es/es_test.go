@@ -74,6 +74,9 @@ func fitCheckpoints(t *testing.T, p *estest.Problem) es.Fit {
 }
 
 func TestIntervalsCoverTheKnownAnswer(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it trains a thousand runs")
+	}
 	for name, c := range map[string]struct {
 		fit func(*testing.T, *estest.Problem) es.Fit
 		// widest is the greatest mean width of A's interval, over A, as wide intervals cover easily.
