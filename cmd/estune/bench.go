@@ -5,20 +5,31 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/estune/estune/adapters/config"
 	"github.com/estune/estune/adapters/gomlx/bench"
 	"github.com/estune/estune/adapters/gomlx/data"
+	"github.com/estune/estune/adapters/recipe"
 )
 
 func init() { commands = append(commands, newBenchCommand) }
 
 func newBenchCommand() *cobra.Command {
 	var options bench.Options
-	var images, text string
+	var images, text, configFile string
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Compare the default settings with a learning-rate sweep on many small tasks",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			file, err := config.Load(configFile)
+			if err != nil {
+				return err
+			}
+			options.Recipe = func(mode recipe.Mode) (recipe.Options, error) {
+				inMode := *file
+				inMode.Mode = mode
+				return inMode.Start()
+			}
 			options.Progress = cmd.ErrOrStderr()
 			if options.Images, err = data.Open(cmd.Context(), images, options.Progress); err != nil {
 				return err
@@ -39,6 +50,7 @@ func newBenchCommand() *cobra.Command {
 	flags.StringSliceVar(&options.Tasks, "tasks", nil, fmt.Sprintf("tasks to run, of %v (default all)", bench.Tasks()))
 	flags.StringSliceVar(&options.Methods, "methods", nil, fmt.Sprintf("ways to run estune, of %v (default all)", bench.Methods()))
 	flags.BoolVar(&options.SkipHeldOut, "skip-held-out", false, "leave out the tasks that are set aside, while working on a rule")
+	flags.StringVar(&configFile, "config", "", "configuration `file` for estune's runs, to try other settings or plugins")
 	flags.IntVar(&options.Seeds, "seeds", 3, "runs of each setting")
 	flags.StringVar(&options.Dir, "out", "runs/bench", "folder of results; the sweeps that it has are not run again")
 	flags.BoolVar(&options.Logs, "logs", false, "write the log of each of estune's runs")

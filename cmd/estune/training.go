@@ -25,7 +25,7 @@ func settingsFlags(cmd *cobra.Command, s *training.Settings) (settle func() erro
 	flags.StringVar(&s.Data, "data", "", "a path, or a name: "+data.FashionMNIST+" or "+data.CIFAR100+" (default: an embedded sample)")
 	flags.StringVar(&s.Optimizer, "optimizer", "", strings.Join(training.Optimizers(), ", ")+" (default: to suit the model)")
 	flags.StringVar(&s.Rate, "lr", "", "auto, or a rate of your own, which is kept under the cap (default auto)")
-	flags.StringVar((*string)(&s.Schedule), "schedule", "", "constant, harmonic, polynomial or cosine (default: cosine for --lr auto, else constant)")
+	flags.StringVar((*string)(&s.Schedule), "schedule", "", "constant, harmonic, polynomial or cosine (default: the automatic step's own decay, else constant)")
 	weightDecay := flags.Float64("weight-decay", 0, "weight decay (default: adamw 0.01, resnet18 with momentum 0.0005, else 0)")
 	flags.IntVar(&s.Batch, "batch", 0, "the starting batch size (default: to suit the model)")
 	flags.IntVar(&s.Steps, "steps", 0, "the run's length, in batches of the starting size (default: to suit the model)")

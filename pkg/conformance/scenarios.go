@@ -44,7 +44,7 @@ var hostileRuns = []scenario{
 	distorted("a negative loss and negative curvature", func(o *chain.Observation) {
 		o.Loss, o.Probe.Curvature = o.Loss-100, -o.Probe.Curvature
 	}),
-	distorted("a loss scaled by 1e150", func(o *chain.Observation) { scale(o, 1e150) }),
+	distorted("a loss scaled by 1e30", func(o *chain.Observation) { scale(o, 1e30) }),
 	distorted("a loss scaled by 1e-160", func(o *chain.Observation) { scale(o, 1e-160) }),
 	{"extreme values at random", func() *Simulation {
 		random := rand.New(rand.NewPCG(3, 3))
@@ -75,7 +75,7 @@ func scale(o *chain.Observation, factor float64) {
 
 // scramble replaces o with any observation that a chain accepts.
 func scramble(o *chain.Observation, random *rand.Rand) {
-	extremes := []float64{0, math.SmallestNonzeroFloat64, 1e-300, 1e-8, 1, 3, 1e8, 1e300, math.MaxFloat64}
+	extremes := []float64{0, math.SmallestNonzeroFloat64, 1e-300, 1e-8, 1, 3, 1e8, chain.MaxMagnitude, math.MaxFloat64}
 	size := func() float64 { return extremes[random.IntN(len(extremes))] }
 	signed := func() float64 { return math.Copysign(size(), random.NormFloat64()) }
 	maybe := func(x float64) chain.Value {

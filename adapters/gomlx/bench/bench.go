@@ -26,8 +26,8 @@ type Options struct {
 	// SkipHeldOut leaves out the tasks that are set aside, for work on a rule.
 	SkipHeldOut bool
 	Seeds       int
-	// Recipe gives the settings of estune's runs. Each method sets the mode.
-	Recipe recipe.Options
+	// Recipe describes a new chain for one of estune's runs.
+	Recipe func(recipe.Mode) (recipe.Options, error)
 	// Dir holds results.jsonl. The sweeps that it has are not run again.
 	Dir string
 	// Logs writes each of estune's runs into Dir/logs.

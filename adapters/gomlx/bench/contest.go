@@ -157,8 +157,10 @@ func (c *contest) run(m method, r *Result) error {
 }
 
 func (c *contest) runTuned(t *trial, m method, r *Result) (err error) {
-	options := estune.Options{Recipe: c.options.Recipe, FixedBatch: !m.growth}
-	options.Recipe.Mode = m.mode
+	options := estune.Options{FixedBatch: !m.growth}
+	if options.Recipe, err = c.options.Recipe(m.mode); err != nil {
+		return err
+	}
 	if !m.unknownLength {
 		options.Budget = int64(c.task.Steps * c.task.Batch)
 	}
