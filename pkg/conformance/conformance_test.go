@@ -134,7 +134,7 @@ func TestFaultyPluginsAreCaught(t *testing.T) {
 		{"divides by zero", "hostile observations", "panicked", step(func(_ *monitor, i in, o out) { o.Set(result, float64(1/(i.Observation.BatchSize-1))) })},
 		{"state overflows", "hostile observations", "cannot be saved", step(func(m *monitor, i in, o out) {
 			o.Reset()
-			m.State.Sum = math.Pow(i.Observation.GradNormSq, 4)
+			m.State.Sum += math.Pow(i.Observation.GradNormSq, 4)
 		})},
 		{"keeps history", "bounded state", "keeps growing", step(func(m *monitor, i in, _ out) {
 			if i.Step%20 == 0 {

@@ -75,7 +75,7 @@ func scale(o *chain.Observation, factor float64) {
 
 // scramble replaces o with any observation that a chain accepts.
 func scramble(o *chain.Observation, random *rand.Rand) {
-	extremes := []float64{0, math.SmallestNonzeroFloat64, 1e-300, 1e-8, 1, 3, 1e8, chain.MaxMagnitude, math.MaxFloat64}
+	extremes := []float64{0, math.SmallestNonzeroFloat64, 1e-300, 1e-8, 1, 3, 1e8, 1e50, chain.MaxMagnitude}
 	size := func() float64 { return extremes[random.IntN(len(extremes))] }
 	signed := func() float64 { return math.Copysign(size(), random.NormFloat64()) }
 	maybe := func(x float64) chain.Value {

@@ -13,6 +13,8 @@ const (
 	distanceFactor, distanceWeight = 1.25, 0.45
 	gapFactor, gapWeight           = 4, 0.25
 	spreadFactor, spreadWeight     = 4, 0.3
+	// A gap under gapResolution·spread/√steps cannot be told from none, and counts as that much.
+	gapResolution = 3
 
 	// E‖g‖²/‖∇f‖² is usualNoise in a typical run. Beyond maxNoise it is too poorly measured to say more.
 	usualNoise, maxNoise, noisePower = 4, 10, 0.25
@@ -34,13 +36,14 @@ func (m *geometricMean) add(estimate, weight float64) {
 func (p *Plugin) logAllowance(in *chain.Input, second, growth float64) (float64, bool) {
 	s := &p.State
 	var mean geometricMean
+	spread := in.Signals.Number(signals.LossSpread).Or(0) * math.Sqrt(growth)
 	if p.without != partGap {
 		// Polyak's step, δ/E‖g‖², which is the best where the ES model's A term holds the noise.
-		mean.add(gapFactor*in.Signals.Number(signals.LossGap).Or(0), gapWeight)
+		mean.add(gapFactor*max(in.Signals.Number(signals.LossGap).Or(0), gapResolution*spread/math.Sqrt(s.Steps)), gapWeight)
 	}
 	if p.without != partSpread {
 		// How much the loss differs between batches is a scale that a floor under the loss does not hide.
-		mean.add(spreadFactor*in.Signals.Number(signals.LossSpread).Or(0)*math.Sqrt(growth), spreadWeight)
+		mean.add(spreadFactor*spread, spreadWeight)
 	}
 	if s.HasDistance || s.Steps == growth {
 		// The step D/√(k·E‖g‖²), which minimises the convex bound for the distance D travelled so far.

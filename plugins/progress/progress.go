@@ -18,8 +18,10 @@ const (
 	slowPower = 3
 	fastPower = 9
 	logLag    = 1.0/(slowPower+1) - 1.0/(fastPower+1)
-	// gapResolution·spread/√steps is a gap too small to tell from none. The estimate does not go below it.
-	gapResolution = 3
+	// After settleSteps, a loss counts as at most outlier spreads above the mean, and a squared norm as at most outlier
+	// times its mean. One spike then fades quickly, and a lasting change still comes through in a few steps.
+	settleSteps = 10
+	outlier     = 50
 	// momentWindow is the memory of the second moment, in updates.
 	momentWindow = 50
 	// metricInterval is how often a preconditioned optimizer is asked for its norm, once the run is under way.
@@ -61,22 +63,26 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	growth := float64(o.BatchSize) / float64(s.FirstBatch)
 	steps := float64(in.Samples)/float64(o.BatchSize) + 1
 
+	loss, second := o.Loss, o.SecondMoment().Or(0)*growth
+	if in.Step >= settleSteps && s.Spread > 0 && s.SecondMoment > 0 {
+		loss, second = min(loss, s.Fast+outlier*s.Spread/math.Sqrt(growth)), min(second, outlier*s.SecondMoment)
+	}
+
 	fastWeight := (fastPower + 1) / (steps + fastPower)
-	s.Spread += fastWeight * (math.Abs(o.Loss-s.Fast)*math.Sqrt(growth) - s.Spread)
-	s.Fast += fastWeight * (o.Loss - s.Fast)
-	s.Slow += (slowPower + 1) / (steps + slowPower) * (o.Loss - s.Slow)
-	spread := s.Spread / math.Sqrt(growth)
+	s.Spread += fastWeight * (math.Abs(loss-s.Fast)*math.Sqrt(growth) - s.Spread)
+	s.Fast += fastWeight * (loss - s.Fast)
+	s.Slow += (slowPower + 1) / (steps + slowPower) * (loss - s.Slow)
 	out.Set(signals.LossMean, s.Fast)
-	out.Set(signals.LossSpread, spread)
-	out.Set(signals.LossGap, max((s.Slow-s.Fast)/logLag, gapResolution*spread/math.Sqrt(steps)))
+	out.Set(signals.LossSpread, s.Spread/math.Sqrt(growth))
+	out.Set(signals.LossGap, max(0, s.Slow-s.Fast)/logLag)
 
 	// Gradients of zero are left out: they would let the mean, which divides the step, sink to nothing.
-	if second := o.SecondMoment().Or(0); second > 0 {
+	if second > 0 {
 		weight := min(1, float64(in.Step-s.MomentStep)/min(momentWindow, float64(in.Step)/4+1))
 		if s.SecondMoment == 0 {
 			weight = 1
 		}
-		s.SecondMoment, s.MomentStep = (1-weight)*s.SecondMoment+weight*second*growth, in.Step
+		s.SecondMoment, s.MomentStep = (1-weight)*s.SecondMoment+weight*second, in.Step
 	}
 	if s.SecondMoment > 0 {
 		out.Set(signals.SecondMoment, s.SecondMoment/growth)

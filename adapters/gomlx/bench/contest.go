@@ -31,14 +31,10 @@ type contest struct {
 }
 
 func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Row, err error) {
-	// The tasks are too small to gain from threads, so the cores take one each.
-	if c.backend, err = gobackend.New("ops_sequential,intra_call_parallelism=1"); err != nil {
-		return row, err
-	}
-	defer c.backend.Finalize()
 	if err := c.prepare(s); err != nil {
 		return row, err
 	}
+	defer c.backend.Finalize()
 	row = Row{Task: c.task.Name, Optimizer: c.task.Optimizer, HeldOut: c.task.HeldOut, Methods: map[string]Score{}}
 	if row.Rate, row.Best, err = c.sweep(ctx); err != nil {
 		return row, err
@@ -57,6 +53,10 @@ func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Ro
 
 func (c *contest) prepare(s *sources) (err error) {
 	if c.problem, err = c.task.problem(s); err != nil {
+		return err
+	}
+	// The tasks are too small to gain from threads, so the cores take one each.
+	if c.backend, err = gobackend.New("ops_sequential,intra_call_parallelism=1"); err != nil {
 		return err
 	}
 	sum := crc32.NewIEEE()

@@ -82,8 +82,9 @@ def d_adaptation(run: Run) -> nn.Module:
 
 
 def dog(run: Run) -> nn.Module:
-    """No schedule, and the averaged weights. The layer-wise form stands in for Adam."""
-    optimizer = peer("dog", "LDoG" if run.is_adam else "DoG")(run.weights)
+    """No schedule, the averaged weights, and a longer first step under batch norm. L-DoG stands in for Adam."""
+    first_step = 1e-4 if list(run.network.buffers()) else 1e-6
+    optimizer = peer("dog", "LDoG" if run.is_adam else "DoG")(run.weights, reps_rel=first_step)
     averager = peer("dog", "PolynomialDecayAverager")(run.network)
     run.train(optimizer, averager.step)
     averaged: nn.Module = averager.averaged_model
