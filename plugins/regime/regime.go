@@ -2,6 +2,8 @@
 package regime
 
 import (
+	"math"
+
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/signals"
@@ -16,6 +18,8 @@ const (
 	longestDwell  = 500
 	// interval is the number of steps between two looks at the fit.
 	interval = 4
+	// In the first earlySteps the loss has hardly moved, so f* is put too high and the upper limits rule nothing out.
+	earlySteps = 200
 )
 
 type state struct {
@@ -37,8 +41,8 @@ func (*Plugin) Spec() chain.Spec {
 		Name: Name, Role: chain.Monitor, StateVersion: 1,
 		Doc: "Names the term that holds most of the noise: suboptimality, geometry or baseline.",
 		Needs: []chain.Signal{
-			signals.A, signals.ALow, signals.B, signals.BFit, signals.C, signals.CLow, signals.FStar,
-			signals.FullGradNormSq, signals.LossMean,
+			signals.A, signals.ALow, signals.AHigh, signals.B, signals.BFit, signals.BHigh, signals.C, signals.CLow, signals.CHigh,
+			signals.FStar, signals.FullGradNormSq, signals.LossMean,
 		},
 		Provides: []chain.Signal{signals.Regime},
 	}
@@ -57,7 +61,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if in.Step%interval != 0 {
 		return nil
 	}
-	switch now := classify(&in.Signals, s.Regime); {
+	switch now := classify(in, s.Regime); {
 	case now != s.Candidate:
 		s.Candidate, s.Since = now, in.Step
 	case now != s.Regime && in.Step-s.Since >= min(longestDwell, max(shortestDwell, s.Since/4)):
@@ -67,12 +71,16 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	return nil
 }
 
-func classify(board *chain.Board, current string) string {
-	read := func(s chain.Number) float64 { return board.Number(s).Or(0) }
+func classify(in *chain.Input, current string) string {
+	read := func(s chain.Number) float64 { return in.Signals.Number(s).Or(0) }
 	fit := es.Fit{
 		Best:  es.Constants{A: read(signals.A), B: read(signals.BFit), C: read(signals.C)},
 		Low:   es.Constants{A: read(signals.ALow), B: read(signals.B), C: read(signals.CLow)},
+		High:  es.Constants{A: read(signals.AHigh), B: read(signals.BHigh), C: read(signals.CHigh)},
 		FStar: read(signals.FStar),
+	}
+	if in.Step < earlySteps {
+		fit.High = es.Constants{A: math.MaxFloat64, B: math.MaxFloat64, C: math.MaxFloat64}
 	}
 	return fit.Regime(read(signals.LossMean), read(signals.FullGradNormSq), current)
 }
