@@ -128,7 +128,7 @@ ROUTES: dict[str, Callable[..., Route]] = {
 
 
 def compare(make: Callable[[], nn.Module]) -> None:
-    data, steps = batches(30, SIZE), {}
+    data, steps = batches(16, SIZE), {}
     for name, route in (ROUTES | ({"estune, torch.func": with_estune(func=True)} if args.func else {})).items():
         model = seeded(make)
         steps[name] = route(model, torch.optim.SGD(model.parameters(), lr=0.0))
@@ -142,14 +142,15 @@ def compare(make: Callable[[], nn.Module]) -> None:
 
         estimates = {name: torch.tensor([estimate(step, x, y) for x, y in data]) for name, step in steps.items()}
     truth = estimates["BackPACK"].mean()
-    seconds = race(steps, data, args.steps, args.clock)
+    slow = {name: steps.pop(name) for name in ("Cockpit", "estune, torch.func") if name in steps}
+    seconds = race(steps, data, args.steps, args.clock) | race(slow, data, 10, args.clock)
     base = seconds.pop("plain")
     best = min(s for name, s in seconds.items() if "estune" not in name) - base
     print(f"{make.__name__}: a plain step takes {base * 1e3:.2f} ms")
     for name, s in seconds.items():
         error = (estimates[name] / truth - 1).square().mean().sqrt()
         print(
-            f"  {name:24} {s / base:5.2f} × plain  {(s - base) / best:5.2f} × the best peer's added time  error {error:.1%}"
+            f"  {name:24} {s / base:5.2f} × plain  {(s - base) / best:5.2f} × best peer's addition  error {error:.1%}"
         )
 
 
@@ -161,6 +162,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "estune.yaml")
-        config.write_text("chain: [progress, esfit, regime]\nplugins: {esfit: {interval: 1}}\n")
+        config.write_text("chain: [progress, esfit, regime]\nsettings: {esfit: {interval: 1}}\n")
         for make in mlp, cnn:
             compare(make)

@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import importlib
+import logging
 import os
 import resource
 import subprocess
@@ -142,6 +143,7 @@ if __name__ == "__main__":
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    logging.disable()  # Forced requests make the chain complain of unanswered ones.
     torch.set_flush_denormal(True)
     if args.peak_of:
         importlib.import_module("torchvision.models")

@@ -62,7 +62,7 @@ def stateful():
     return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(inplace=True), nn.Dropout(0.2), nn.Linear(8, 1))
 
 
-def tuned(model, optimizer="sgd", **options):
+def tuned(model, /, optimizer="sgd", **options):
     return estune.torch.wrap(OPTIMIZERS[optimizer](model.parameters()), **options)
 
 

@@ -5,7 +5,19 @@ import random
 import numpy
 import pytest
 import torch
-from support import EVERYTHING, OPTIMIZERS, assert_same_lines, batch, near, smooth, stateful, train, tuned
+from support import (
+    EVERYTHING,
+    OPTIMIZERS,
+    assert_same_lines,
+    batch,
+    flat,
+    near,
+    one_step,
+    smooth,
+    stateful,
+    train,
+    tuned,
+)
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
@@ -121,6 +133,24 @@ def test_a_pass_that_cannot_be_repeated_is_not_probed(wire, call, cause):
     train(train_with, tuned(model), 8)
     assert len(wire.lines) == 8 and not any("probe" in line for line in wire.lines)
     assert len(wire.events(cause)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_compiled_model(wire, closure, is_function):
+    wire.forced = {"measure": ["probe"], "step_size": 0.01}
+    model = stateful()
+    want = train(model, tuned(model), 6), model[1].running_mean, wire.lines[-1]["probe"]
+    model = stateful()
+    compiled = torch.compile((lambda x: model(x)) if is_function else model, backend="aot_eager", fullgraph=True)
+    opt = tuned(model)
+    for k in range(6):
+        one_step(compiled, opt, *batch(k), closure=closure)
+    got = flat(model.parameters())
+    torch.compiler.reset()
+    assert got.tolist() == near(want[0]) and model[1].running_mean.tolist() == near(want[1])
+    assert wire.lines[-1]["probe"] == near(want[2]) if closure else len(wire.events("compiled")) == 1
 
 
 def test_evaluation_between_steps_leaves_the_probe_alone(wire):

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import ranks
@@ -48,6 +49,14 @@ def test_the_child_outlasts_the_signals_that_ask_for_a_checkpoint():
         assert "state" in pipe.ask({"command": "save"})
     with pytest.raises(PipeError, match="closed"):
         pipe.ask({"command": "status"})
+
+
+def test_replies_stay_in_order_after_an_interruption():
+    with Pipe() as pipe:
+        with mock.patch.object(pipe, "_replies") as replies, pytest.raises(KeyboardInterrupt):
+            replies.read.side_effect = KeyboardInterrupt
+            pipe.ask({"loss": 1, "batch_size": 1, "grad_norm_sq": 1})
+        assert "state" in pipe.ask({"command": "save"}) and pipe.ask({"command": "status"})["step"] == 1
 
 
 @posix

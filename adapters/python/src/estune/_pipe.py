@@ -1,9 +1,9 @@
 """The client of `estune pipe`."""
 
-import contextlib
 import json
 import os
 import subprocess
+import uuid
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import IO, Any, cast
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _decode = json.JSONDecoder().raw_decode
-_EXIT_SECONDS = 10
+_READ_SIZE = 1 << 13
+_EXIT_SECONDS = 60
 
 
 class PipeError(RuntimeError):
@@ -28,12 +29,14 @@ class Pipe:
 
     def __init__(self, *flags: str) -> None:
         try:
-            self._child = subprocess.Popen([_binary(), "pipe", *flags], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._child = subprocess.Popen(
+                [_binary(), "pipe", *flags], bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            )
         except OSError as error:
             raise PipeError(f"cannot start estune ({error}); install the wheel, or set ESTUNE_BINARY") from error
         self._lines = cast(IO[bytes], self._child.stdin)
         self._replies = cast(IO[bytes], self._child.stdout)
-        self._unanswered = False
+        self._is_asking = self._was_interrupted = False
         self._end = weakref.finalize(self, _end, self._child)
         _pipes.add(self)
         self.ask({"command": "status"})
@@ -46,21 +49,38 @@ class Pipe:
         """Send a step or a command, and return the reply."""
         if not self._end.alive:
             raise PipeError("this connection to estune is closed, or belongs to the parent of a forked process")
-        if self._unanswered:  # Ctrl-C came between a line and its reply.
-            self._replies.readline()
-        data = (_encode(line) + "\n").encode()
-        with contextlib.suppress(OSError):  # The missing reply reports it.
-            self._lines.write(data)
-            self._unanswered = True
-            self._lines.flush()
-        text = self._replies.readline()
-        self._unanswered = False
-        if not text.endswith(b"\n"):
-            raise PipeError(f"estune has ended with status {self._child.wait()}; its message is on standard error")
+        if self._is_asking:
+            raise PipeError("estune is in the middle of a step")
+        self._is_asking = True
+        try:
+            if self._was_interrupted:  # By Ctrl-C, which may have left half a line or an unread reply.
+                mark = uuid.uuid4().hex
+                text = self._exchange(f'\n{{"command":"{mark}"}}\n')
+                while mark.encode() not in text:
+                    text = self._exchange("")
+            self._was_interrupted = True
+            text = self._exchange(_encode(line) + "\n")
+            self._was_interrupted = False
+        finally:
+            self._is_asking = False
         reply: dict[str, Any] = _decode(text.decode())[0]
         if "error" in reply:
             raise PipeError(reply["error"])
         return reply
+
+    def _exchange(self, lines: str) -> bytes:
+        data = lines.encode()
+        try:
+            while data:
+                data = data[self._lines.write(data) :]
+        except OSError:
+            pass  # The child's last words, or their absence, tell more.
+        pieces = [self._replies.read(_READ_SIZE)]
+        while not pieces[-1].endswith(b"\n"):
+            if not pieces[-1]:
+                raise PipeError(f"estune has ended with status {self._child.wait()}")
+            pieces.append(self._replies.read(_READ_SIZE))
+        return b"".join(pieces)
 
     def close(self) -> None:
         """End the child, once it has finished its log and stopped its plugins."""

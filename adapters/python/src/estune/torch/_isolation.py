@@ -1,9 +1,10 @@
 """Lets a model run once more without leaving a trace."""
 
 import contextlib
+import gc
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,15 +38,24 @@ def same_randomness(params: Iterable[Tensor]) -> Iterator[None]:
             numpy.set_state(states[2])
 
 
+def compiled_owners(params: Iterable[Tensor]) -> list[nn.Module]:
+    """If the program uses torch.compile, the modules that hold params. Compiled code runs no hook to reveal them."""
+    if not any(map(callable, getattr(torch._dynamo.eval_frame, "cached_backends", {0: callable}).values())):
+        return []
+    own = set(params)
+    modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and hasattr(m, "_modules"))
+    return [module for module in modules if not own.isdisjoint(module.parameters())]
+
+
 @contextlib.contextmanager
-def same_modules(model: nn.Module | None, own: Iterable[Tensor]) -> Iterator[None]:
-    """Put back the buffers of every module that runs, and the gradients of its parameters other than own."""
+def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], *, are_all_known: bool) -> Iterator[None]:
+    """Put back the buffers of the known modules and of any that run, and their gradients other than own's."""
     seen: set[nn.Module] = set()
     buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
     grads: Any = dict.fromkeys(own, ...)
 
     def remember(root: nn.Module, _: object = None) -> None:
-        if root in seen:
+        if torch.compiler.is_compiling() or root in seen:
             return
         seen.add(root)
         buffers.extend((root, name, b, b.detach().clone()) for name, b in root._buffers.items() if b is not None)
@@ -57,10 +67,10 @@ def same_modules(model: nn.Module | None, own: Iterable[Tensor]) -> Iterator[Non
                 remember(child)
 
     with contextlib.ExitStack() as stack:
-        if model is None:
-            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(remember)))
-        else:
-            remember(model)
+        for module in known:
+            remember(module)
+        if not are_all_known:
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(remember))
         try:
             yield
         finally:

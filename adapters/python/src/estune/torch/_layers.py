@@ -127,4 +127,4 @@ def _kernel_grads(layer: Layer, inputs: Tensor, errors: Tensor) -> Tensor:
         count * node._saved_groups,
         (False, True, False),
     )[1]
-    return grads.unflatten(0, (count, shape[0]))
+    return grads.reshape(count, *shape)

@@ -58,10 +58,15 @@ class Observer:
             self.origin.update(weights(p for p in params if p not in self.origin))
         probe, squares = self._usable_probe(), self._best_squares()
         has_metric = not self._update.is_adam or not _IN_METRIC.isdisjoint(self._recorder.measure)
-        self._reduce(sums, probe, squares, has_metric)
-        for name, values in (("loss", batch.losses if loss is None else [loss]), ("raw", batch.raw_norm_sq)):
-            for value in values:
-                sums.add(name, torch.as_tensor(value, dtype=None if torch.is_tensor(value) else torch.float64))
+        self._reduce_norms(sums)
+        if has_metric and self._recorder.measure:
+            with torch.no_grad():
+                self._reduce(sums, probe, squares)
+        for value in batch.losses if loss is None else [loss]:
+            if value is not None:
+                sums.add("loss", value)
+        for value in batch.raw_norm_sq:
+            sums.add("raw", value)
         if overflow is not None and scale is not None:
             sums.add("overflow", overflow)
             sums.add("scale", scale)
@@ -91,21 +96,25 @@ class Observer:
             return batch.samples
         return batch.passes if batch.passes.parts and batch.squared_passes == len(batch.sizes) else None
 
-    def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None, has_metric: bool) -> None:
-        layout, measure = self._recorder.layout, self._recorder.measure
-        grads = gradients(layout.params) if measure else {}
-        for block in layout.blocks:
-            ratio, norm, diagonal = self._update.ratios[block.group], block.grad_norm_sq(), None
-            if norm is not None:
+    def _reduce_norms(self, sums: Sums) -> None:
+        update = self._update
+        for block in self._recorder.layout.blocks:
+            if (norm := block.grad_norm_sq()) is not None:
                 sums.add("grad", norm)
-            if self._update.is_adam and has_metric and ratio:
+                if not update.is_adam:
+                    sums.add("metric", norm, update.ratios[block.group])
+
+    def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
+        layout, measure = self._recorder.layout, self._recorder.measure
+        grads = gradients(layout.params)
+        for block in layout.blocks:
+            if not (ratio := self._update.ratios[block.group]):
+                continue
+            diagonal = None
+            if self._update.is_adam:
                 grad = block.flat(grads)
                 diagonal = self._update.diagonal(block, grad)
-                norm = over(grad, diagonal).dot(grad)
-            if not ratio or not has_metric:
-                continue
-            if norm is not None:
-                sums.add("metric", norm, ratio)
+                sums.add("metric", over(grad, diagonal).dot(grad), ratio)
             if "distance" in measure:
                 sums.add("distance", length_sq(block.moved(self.origin), diagonal), 1 / ratio)
             if "weights" in measure:

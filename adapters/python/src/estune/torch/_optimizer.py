@@ -1,6 +1,5 @@
 """The optimizer that asks estune for each step size."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NoReturn, TypeVar, overload
@@ -86,8 +85,13 @@ def wrap(
     settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
     flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
     sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
-    ranks = Ranks(distributed)
+    ranks = Ranks(distributed, optimizer.param_groups[0]["params"][0].device)
     return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
+
+
+def _shared(name: str) -> Any:
+    """An attribute of the wrapped optimizer, which replaces some of them when it loads a state."""
+    return property(lambda self: getattr(self.wrapped, name), lambda self, value: setattr(self.wrapped, name, value))
 
 
 class TunedOptimizer(Optimizer):
@@ -95,6 +99,7 @@ class TunedOptimizer(Optimizer):
 
     # GradScaler then calls step after an overflow too, and tells it the scale.
     _step_supports_amp_scaling = True
+    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
 
     def __init__(self, optimizer: Optimizer, flags: list[str], sizes: Sizes, ranks: Ranks, settings: Settings) -> None:
         self.wrapped = optimizer
@@ -113,12 +118,9 @@ class TunedOptimizer(Optimizer):
         """Whether the latest step left the weights alone."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
+        if name.startswith("_optimizer_"):  # The registries of hooks.
             return getattr(self.wrapped, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self.wrapped if name in ("param_groups", "state", "defaults") else self, name, value)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a wrapped optimizer owns a process and cannot be copied; save its state_dict()")
@@ -219,10 +221,9 @@ class TunedOptimizer(Optimizer):
             with torch.enable_grad():
                 returned = closure()
         recorder.stop_tape()
-        with torch.no_grad():
-            recorder.layout.follow(self.wrapped.param_groups)
-            if recorder.batch.losses or self._ranks.count > 1 or gradients(recorder.layout.params):
-                self._take_step(self._observe(self._loss_to_report(loss, returned)))
+        recorder.layout.follow(self.wrapped.param_groups)
+        if recorder.batch.losses or self._ranks.count > 1 or gradients(recorder.layout.params):
+            self._take_step(self._observe(self._loss_to_report(loss, returned)))
         recorder.begin_step(with_tape=not self._has_closure)
         return returned
 
@@ -242,7 +243,7 @@ class TunedOptimizer(Optimizer):
         overflow, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
         if scale is not None:  # The loop has left the unscaling to the optimizer.
             for grad in gradients(self._params()).values():
-                grad.mul_(scale.double().reciprocal().float().to(grad.device))
+                grad.detach().mul_(scale.double().reciprocal().float().to(grad.device))
         elif overflow is not None and (scale := self._recorder.batch.loss_scale) is None:
             raise RuntimeError("estune has not seen the loss scale; call scaler.scale(loss).backward()")
         self._update.follow()
@@ -278,17 +279,18 @@ class TunedOptimizer(Optimizer):
             "format": _state.FORMAT,
             "chain": self._save_chain(),
             "grads": gradients(self._params()) if recorder.has_passes() else {},
-            "ranks": self._ranks.count,
+            "rank": self._ranks.index,
             "sampler": sampler.state_dict() if sampler else None,
             **{name: getattr(holder, name) for holder, name in self._saved_fields()},
         }
         return {**self.wrapped.state_dict(), "estune": _state.pack(own, self._params())}
 
     def _save_chain(self) -> str | None:
-        with contextlib.suppress(PipeError):
+        try:
             return self._chain.ask({"command": "save"}).get("state")
-        logger.warning("estune: its process has ended, so the checkpoint holds only the wrapped optimizer's state")
-        return None
+        except PipeError as error:
+            logger.warning("%s, so the checkpoint holds only the wrapped optimizer's state", error)
+            return None
 
     def _saved_fields(self) -> Iterator[tuple[object, str]]:
         fields = (
@@ -303,7 +305,7 @@ class TunedOptimizer(Optimizer):
         """Load what state_dict returned, or a plain optimizer's state, from which estune starts afresh."""
         saved = state_dict.get("estune")
         plain = {key: value for key, value in state_dict.items() if key != "estune"}
-        if saved is None or (self._ranks.count == 1 and saved.get("ranks") == 1 and saved["chain"] is None):
+        if saved is None or (saved.get("rank") == 0 and saved.get("chain") is None):
             self.wrapped.load_state_dict(plain)
             return
         if saved.get("format") != _state.FORMAT:

@@ -1,12 +1,13 @@
 """The gradient of one batch on both sides of the last update."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from estune.torch._isolation import other_weights, same_modules, same_randomness
+from estune.torch._isolation import other_weights, same_randomness
 from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, length_sq, over, real
 
 # Of a huge parameter's gradients a probe keeps one element in this many. The error that this adds to the noise sample
@@ -20,10 +21,8 @@ def _is_huge(block: Block) -> bool:
 
 def kept(grads: Mapping[Tensor, Tensor]) -> Vector:
     """A copy of what a probe needs of a gradient."""
-    return {
-        p: (real(grad).reshape(-1)[::_STRIDE] if p.numel() >= HUGE else grad).detach().clone()
-        for p, grad in grads.items()
-    }
+    views = {p: real(grad).ravel()[::_STRIDE] if p.numel() >= HUGE else grad for p, grad in grads.items()}
+    return {p: view.detach().clone() for p, view in views.items()}
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Probe:
 
     @torch.no_grad()
     def add(self, grads: Mapping[Tensor, Tensor], *, is_swapped: bool = False) -> None:
-        """Add to the gradient at the weights before. In a rehearsal, those have swapped places with the present ones."""
+        """Add to the gradient at the weights before. In a rehearsal, those and the present ones are swapped."""
         for p, grad in kept(grads).items():
             self.grad_before[p] = self.grad_before[p] + grad if p in self.grad_before else grad
             if p.numel() >= HUGE:
@@ -58,6 +57,7 @@ class Probe:
         self.grad_before, self.slopes = {}, []
         self.add(gradients(params), is_swapped=True)
 
+    @torch.no_grad()
     def measure_curvature(self, layout: Layout) -> None:
         """Take ⟨g(x+d) − g(x), d⟩ from the gradients as they are now."""
         grads, self.curvature = gradients(layout.params), list(self.slopes)
@@ -80,13 +80,20 @@ class Probe:
         sums.add("cross", weighted.dot(new), ratio)
         sums.add("new", over(new, diagonal).dot(new), ratio)
 
-    def rehearse(self, closure: Callable[[], object], params: list[Tensor], model: nn.Module | None) -> None:
+    def rehearse(
+        self, closure: Callable[[], object], params: list[Tensor], same_modules: AbstractContextManager[None]
+    ) -> None:
         """Call closure at the weights before the update, and leave all as if it had not been called."""
         had_grad = set(gradients(params))
         for p in params:
             p.grad = None
         try:
-            with same_randomness(params), same_modules(model, params), other_weights(self.before), torch.enable_grad():
+            with (
+                same_randomness(params),
+                same_modules,
+                other_weights(self.before),
+                torch.enable_grad(),
+            ):
                 closure()
                 if not self.passes:  # The closure sets the gradients without a backward pass.
                     self.take_rehearsed(params)

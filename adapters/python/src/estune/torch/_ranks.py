@@ -8,16 +8,17 @@ from torch import Tensor
 
 
 class Ranks:
-    def __init__(self, group: "dist.ProcessGroup | bool") -> None:
+    def __init__(self, group: "dist.ProcessGroup | bool", device: torch.device | None = None) -> None:
         is_parallel = group is not False and dist.is_available() and dist.is_initialized()
         self._group = None if isinstance(group, bool) else group
+        self._device = device
         self.count = dist.get_world_size(self._group) if is_parallel else 1
         self.index = dist.get_rank(self._group) if is_parallel else 0
 
     def _tensor(self, values: Sequence[float]) -> Tensor:
         # A backend such as NCCL takes only tensors on its accelerator.
-        device = dist.get_backend_config(self._group).split(",")[0].split(":")[0]
-        return torch.tensor(values, dtype=torch.float64, device=device)
+        has_cpu = "cpu" in dist.get_backend_config(self._group)
+        return torch.tensor(values, dtype=torch.float64, device="cpu" if has_cpu else self._device)
 
     def add_up(self, values: Sequence[float]) -> Sequence[float]:
         if self.count == 1:

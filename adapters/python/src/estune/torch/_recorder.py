@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from estune.torch._backward import scale_of
 from estune.torch._batch import Batch
+from estune.torch._isolation import compiled_owners, same_modules
 from estune.torch._layers import NoRuleError, find_layers, hook_layers
 from estune.torch._probe import Probe
 from estune.torch._sizes import Sizes
@@ -42,6 +43,7 @@ class Recorder:
         self.tape_failures = 0
         self.notes: list[dict[str, str]] = []
         self.said: list[str] = []
+        self._modules = [] if settings.model is None else [settings.model]
         self._tape: Tape | None = None
         self._is_tape_checked = False
         self._stamps: list[Any] = []
@@ -81,10 +83,12 @@ class Recorder:
             return
         self.stop_tape()
         self.layout.follow(self._optimizer.param_groups)
+        self._modules = self._modules or compiled_owners(self.layout.params)
         self.is_rehearsing = True
         try:
             self.probe.forget_batch()
-            self.probe.rehearse(closure, self.layout.params, self._settings.model)
+            modules = same_modules(self._modules, self.layout.params, are_all_known=self._settings.model is not None)
+            self.probe.rehearse(closure, self.layout.params, modules)
         finally:
             self.is_rehearsing = False
 
@@ -174,7 +178,7 @@ class Recorder:
         self.end_backward()
         is_new = not batch.losses or (self._settings.micro_batches and not batch.is_retained)
         batch.sizes.append(self._sizes.take() if is_new else 0)
-        batch.losses.append(None if loss is None else loss.detach())
+        batch.losses.append(None if loss is None else loss.detach().clone())
         batch.loss_scale, batch.is_retained = self._scale, retained
         if self.measure or self.is_clipped:
             with torch.no_grad():

@@ -8,6 +8,7 @@ user's code runs twice, and the weights and buffers are never touched.
 import contextlib
 import functools
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -84,6 +85,7 @@ class Tape:
         self._params = params
         self._devices = {p.device for p in params}
         self._device_type = params[0].device.type
+        self._thread = threading.get_ident()
         self._fault: str | None = None
         self.clear()
         reference = weakref.ref(self)
@@ -98,8 +100,9 @@ class Tape:
         self._held_bytes = 0
 
     def start(self) -> None:
-        self._remove_hook()
-        _mode.add(self)
+        if threading.get_ident() == self._thread:  # A mode belongs to the thread that enters it.
+            self._remove_hook()
+            _mode.add(self)
 
     def stop(self) -> None:
         self._remove_hook()
@@ -243,7 +246,7 @@ class _Mode(TorchFunctionMode):
         self._tapes.add(tape)
         if not self._is_entered:
             self._is_entered = True
-            self.__enter__()
+            self.__enter__()  # type: ignore[no-untyped-call]
 
     def discard(self, tape: Tape) -> None:
         self._tapes.discard(tape)

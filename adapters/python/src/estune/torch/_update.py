@@ -32,7 +32,7 @@ class Update:
             rates = [float(group.get("initial_lr", 0)) for group in groups]
         top = max(rates)
         self.ratios = [rate / top if top else 1.0 for rate in rates]
-        if len({bool(group["maximize"]) for group in groups}) > 1:
+        if len(groups) > 1 and len({bool(group["maximize"]) for group in groups}) > 1:
             raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
         self.sign = -1.0 if groups[0]["maximize"] else 1.0
 
@@ -51,10 +51,8 @@ class Update:
             description["preconditioned"] = True
         return description
 
-    def diagonal(self, block: Block, grad: Tensor) -> Tensor | None:
+    def diagonal(self, block: Block, grad: Tensor) -> Tensor:
         """Adam's P = √v̂ + ε as it will be once grad has entered it. The optimizer's state stays as it is."""
-        if not self.is_adam:
-            return None
         group, states = self._optimizer.param_groups[block.group], self._optimizer.state
         beta = float(group["betas"][1])
         if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW)):

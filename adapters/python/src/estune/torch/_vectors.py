@@ -11,10 +11,11 @@ from torch import Tensor
 Vector = dict[Tensor, Tensor]
 """A tensor for each parameter. A parameter that is missing counts as zero."""
 
-# Joining tensors costs a copy and saves calls. On a CPU a call is worth a few thousand elements, on a GPU millions.
-_CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 14, 1 << 17, 1 << 22
+# Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
+_CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
 HUGE = 1 << 19
 """A parameter of this many elements is a block of its own on every device."""
+_flatten = torch._utils._flatten_dense_tensors
 _EXACT = (torch.float32, torch.float64)
 
 
@@ -29,7 +30,11 @@ def real(tensor: Tensor) -> Tensor:
 
 def norm_sq(tensor: Tensor) -> Tensor:
     """The sum of squares. It is a dot product, as vector_norm is slower on a CPU and loses digits there."""
-    flat = real(tensor.coalesce().values() if tensor.is_sparse else tensor).reshape(-1)
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    flat = tensor if tensor.dtype in _EXACT else real(tensor)
+    if flat.dim() != 1:
+        flat = flat.ravel()
     return flat.dot(flat)
 
 
@@ -60,9 +65,8 @@ class Block:
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor for each parameter as a flat one, which may share their memory."""
         if len(tensors) == 1:
-            return real(tensors[0]).reshape(-1)
-        joined = torch._utils._flatten_dense_tensors([t.to_dense() if t.is_sparse else t for t in tensors])
-        return real(joined).reshape(-1)
+            return real(tensors[0]).ravel()
+        return real(_flatten([t.to_dense() if t.is_sparse else t for t in tensors])).ravel()
 
     def flat(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
         return self.join([vector[p] if p in vector else torch.zeros_like(p) for p in self.params])
@@ -73,9 +77,9 @@ class Block:
 
     def grad_norm_sq(self) -> Tensor | None:
         grads = [grad for p in self.params if (grad := p.grad) is not None]
-        if not grads:
-            return None
-        return norm_sq(grads[0] if len(grads) == 1 else self.join(grads))
+        if len(grads) < 2:
+            return norm_sq(grads[0]) if grads else None
+        return norm_sq(_flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads]))
 
 
 class Layout:
@@ -115,18 +119,22 @@ class Sums:
     """Named sums of numbers that are still on their device."""
 
     def __init__(self) -> None:
-        self._terms: list[tuple[str, float]] = []
-        self._values: list[Tensor] = []
+        self._totals: defaultdict[str, float] = defaultdict(float)
+        self._waiting: list[tuple[str, Tensor, float]] = []
 
-    def add(self, name: str, value: Tensor, weight: float = 1.0) -> None:
-        self._terms.append((name, weight))
-        self._values.append(value)
+    def add(self, name: str, value: Tensor | float, weight: float = 1.0) -> None:
+        if not isinstance(value, Tensor):
+            self._totals[name] += weight * float(value)
+        elif value.is_cpu:
+            self._totals[name] += weight * value.item()
+        else:
+            self._waiting.append((name, value, weight))
 
     def fetch(self) -> defaultdict[str, float]:
-        """Bring all the numbers to the host together, and add them up there in double precision."""
-        remote = [value for value in self._values if not value.is_cpu]
-        fetched = iter(torch.stack([value.to(remote[0].device) for value in remote]).tolist() if remote else ())
-        totals: defaultdict[str, float] = defaultdict(float)
-        for (name, weight), value in zip(self._terms, self._values, strict=True):
-            totals[name] += weight * (value.item() if value.is_cpu else next(fetched))
-        return totals
+        """Bring the numbers to the host in one transfer, and add them up there in double precision."""
+        if self._waiting:
+            device = self._waiting[0][1].device
+            values = torch.stack([value.to(device).reshape(()) for _, value, _ in self._waiting]).tolist()
+            for (name, _, weight), value in zip(self._waiting, values, strict=True):
+                self._totals[name] += weight * value
+        return self._totals
