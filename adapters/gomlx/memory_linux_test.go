@@ -37,8 +37,7 @@ func TestMemoryIsFlatWhenActivationsFillSeveralArenaChunks(t *testing.T) {
 }
 
 // BenchmarkMemory takes the peak resident memory of ResNet-18 in a process each, without and with the default chain,
-// which probes on these first steps. Plain gomlx leaks part of its arena, so "copies", the difference in copies of the
-// weights, is taken from a third process where that is mended and nothing else.
+// which probes on these first steps. "copies" is the difference in copies of the weights.
 func BenchmarkMemory(b *testing.B) {
 	const sideVariable, weightsMB = "ESTUNE_MEMORY_SIDE", 11.22e6 * 4 / 1e6
 	w := workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 4}
@@ -46,11 +45,8 @@ func BenchmarkMemory(b *testing.B) {
 		on, err := chosen.Open()
 		check(b, err)
 		trainer, batches := stepper(w.plain(on)), pictures(b, w.batch)
-		switch side {
-		case "tuned":
+		if side == "tuned" {
 			trainer = w.tuned(on, nil)
-		case "mended":
-			w.tuned(on, nil)
 		}
 		for i := range w.steps {
 			timeStep(b, trainer, batches(i))
@@ -65,10 +61,10 @@ func BenchmarkMemory(b *testing.B) {
 		}
 		return float64(child.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024 / 1e6
 	}
-	plain, mended, tuned := peak("plain"), peak("mended"), peak("tuned")
+	plain, tuned := peak("plain"), peak("tuned")
 	b.ReportMetric(plain, "plain-MB")
-	b.ReportMetric(mended, "mended-MB")
 	b.ReportMetric(tuned, "tuned-MB")
-	b.ReportMetric((tuned-mended)/weightsMB, "copies")
+	b.ReportMetric((tuned-plain)/weightsMB, "copies")
+	b.ReportMetric((tuned-2*weightsMB)/plain, "ratio-less-two-copies")
 	b.ReportMetric(0, "ns/op")
 }
