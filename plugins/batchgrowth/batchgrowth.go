@@ -26,6 +26,8 @@ const (
 	settleUpdates = 40
 	// The first earlyShare of a run keeps its batch: curvature, not noise, limits it.
 	earlyShare = 0.1
+	// The samples so far must fill minBatchesSeen of the new batch: however noisy, a run needs that many updates.
+	minBatchesSeen = 100
 	// minUpdatesLeft must remain at the new size, for the decay to act on.
 	minUpdatesLeft = 20
 )
@@ -97,7 +99,10 @@ func (p *Plugin) reasonToDouble(in *chain.Input) string {
 	}
 	next, samples, budget := 2*float64(s.Size), float64(in.Samples), float64(o.Budget)
 	factor := next / float64(s.First)
-	if factor > float64(p.maxFactor) || budget > 0 && (samples < earlyShare*budget || budget-samples < minUpdatesLeft*next) {
+	if factor > float64(p.maxFactor) || samples < minBatchesSeen*next {
+		return ""
+	}
+	if budget > 0 && (samples < earlyShare*budget || budget-samples < minUpdatesLeft*next) {
 		return ""
 	}
 	switch noiseScale := in.Signals.Number(signals.NoiseScale).Or(0); {

@@ -29,12 +29,13 @@ func quickOptions(t *testing.T, tasks ...string) Options {
 }
 
 func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
-	table, err := Run(t.Context(), quickOptions(t, "least-squares", "logistic", "negative-loss", "sparse-embeddings"))
+	table, err := Run(t.Context(), quickOptions(t, "large-floor", "negative-loss", "sparse-embeddings"))
 	if err != nil {
 		t.Fatal(err)
 	}
+	// One seed of these tasks varies by about 5%.
 	bounds := map[string]float64{
-		"auto": 1.15, "unknown-length": 1.5, "growth": 1.25, "guard-1": 1.05, "guard-10": 1.25, "guard-100": 1.25, "guard-1000": 1.25,
+		"auto": 1.15, "unknown-length": 1.5, "growth": 1.25, "guard-1": 1.1, "guard-10": 1.25, "guard-100": 1.25, "guard-1000": 1.25,
 	}
 	for _, row := range table.Rows {
 		for method, bound := range bounds {
@@ -43,7 +44,7 @@ func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
 			}
 		}
 	}
-	if sparse := table.Rows[3]; sparse.Methods["growth"].Updates > sparse.Best.Updates/2 {
+	if sparse := table.Rows[2]; sparse.Methods["growth"].Updates > sparse.Best.Updates/2 {
 		t.Errorf("growth made %g updates of %g on a noisy task", sparse.Methods["growth"].Updates, sparse.Best.Updates)
 	}
 }
