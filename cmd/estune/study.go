@@ -23,7 +23,7 @@ func newStudyCommand() *cobra.Command {
 	settle := settingsFlags(cmd, &o.Settings)
 	flags, defaults := cmd.Flags(), study.DefaultDesign
 	flags.Lookup("optimizer").Usage = "sgd, momentum or adamw (default sgd)"
-	flags.Lookup("lr").Usage = "auto, or a rate of your own, which is kept under the cap (default: 0.1 for sgd, else auto)"
+	flags.Lookup("lr").Usage = "auto, or a rate of your own (default: 0.1 for sgd, else auto)"
 	flags.Lookup("steps").Usage = "each run's length, in batches (default 600)"
 	flags.IntVar(&o.Measurements, "measurements", 0, fmt.Sprintf("how often a run is measured on all its data (default %d)", defaults.Measurements))
 	flags.IntVar(&o.Draws, "draws", 0, fmt.Sprintf("the batches behind each second moment (default %d)", defaults.Draws))

@@ -21,6 +21,10 @@ func chainConfig(s *Settings) (*config.File, error) {
 		return nil, fmt.Errorf("%s sets the mode %s, which follows a rate of your own; give one with --lr", s.Config, file.Mode)
 	case file.Mode == recipe.Monitor && cmp.Or(s.Schedule, schedule.Constant) != schedule.Constant:
 		return nil, fmt.Errorf("%s sets the mode %s, which leaves the rate alone, so --schedule cannot apply", s.Config, file.Mode)
+	case !automatic && s.Unguarded && cmp.Or(s.Schedule, file.Settings.StepSize.Schedule, schedule.Constant) == schedule.Constant:
+		if file.Mode != recipe.Guard {
+			file.Mode = recipe.Monitor
+		}
 	case !automatic && file.Mode != recipe.Monitor:
 		file.Mode = recipe.Guard
 	}

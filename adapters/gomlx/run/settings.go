@@ -37,6 +37,8 @@ type Settings struct {
 	Sampler     sampler.Kind  `json:"sampler,omitzero"`
 	Batch       int           `json:"batch,omitzero"`
 	FixedBatch  bool          `json:"fixed-batch,omitzero"`
+	// Unguarded follows a constant Rate exactly, safe or not. It has no flag.
+	Unguarded bool `json:"unguarded,omitzero"`
 	// Steps counts batches of the starting size. Only one of Steps and Epochs may be given.
 	Steps  int     `json:"steps,omitzero"`
 	Epochs float64 `json:"epochs,omitzero"`

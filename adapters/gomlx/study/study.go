@@ -67,7 +67,9 @@ type plan struct {
 
 func newPlan(o *Options) plan {
 	s := o.Settings
-	s.FixedBatch, s.Optimizer, s.Seed = true, cmp.Or(s.Optimizer, "sgd"), cmp.Or(s.Seed, new(int64(1)))
+	// The samplers are compared under the same steps and batches, which a guard or growth would change.
+	s.FixedBatch, s.Unguarded = true, true
+	s.Optimizer, s.Seed = cmp.Or(s.Optimizer, "sgd"), cmp.Or(s.Seed, new(int64(1)))
 	if s.Optimizer == "sgd" {
 		s.Rate = cmp.Or(s.Rate, "0.1")
 	}
