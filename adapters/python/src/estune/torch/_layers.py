@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from estune.torch._batch import Squares
 from estune.torch._vectors import real
@@ -83,7 +84,7 @@ def _layer(node: Any, name: str, found: dict[int | None, tuple[Tensor, int]], sa
         or (not is_dense and node._saved_transposed)
     ):
         raise NoRuleError(f"{name} has no rule for per-sample norms")
-    if len(getattr(node, saved_input)) != samples:
+    if getattr(node, saved_input).shape[0] != samples:
         raise NoRuleError("a layer's input does not have one row for each sample")
     return Layer(node, weight, bias, saved_input)
 
@@ -97,18 +98,18 @@ def hook_layers(layers: Sequence[Layer], squares: Squares, samples: int, limit: 
 def _add(layer: Layer, squares: Squares, stride: int, output_grads: Sequence[Tensor | None]) -> None:
     if (all_errors := output_grads[0]) is None:
         return
-    inputs, errors = (
-        real(getattr(layer.node, layer.saved_input).detach()[::stride]),
-        real(all_errors.detach()[::stride]),
-    )
-    share = len(all_errors) / len(errors)
+    inputs, errors = getattr(layer.node, layer.saved_input).detach(), all_errors.detach()
+    if stride > 1:
+        inputs, errors = inputs[::stride], errors[::stride]
+    inputs, errors, share = real(inputs), real(errors), all_errors.shape[0] / errors.shape[0]
     if errors.dim() > 2:
         squares.add(layer.weight, _kernel_grads(layer, inputs, errors), share)
         errors = errors.flatten(2).sum(2)
     elif squares.by_element:
         squares.add_sum(layer.weight, errors.square().T @ inputs.square(), share)
     else:  # A sample's gradient is an outer product, whose norm is the product of two norms.
-        squares.add_sum(layer.weight, errors.square().sum(1).dot(inputs.square().sum(1)), share)
+        errors = vector_norm(errors, dim=1)
+        squares.add(layer.weight, vector_norm(inputs, dim=1).mul_(errors), share)
     if layer.bias is not None:
         squares.add(layer.bias, errors, share)
 

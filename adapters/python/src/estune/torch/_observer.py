@@ -106,7 +106,7 @@ class Observer:
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure
-        grads = gradients(layout.params)
+        grads = gradients(layout.params) if self._update.is_adam else {}
         for block in layout.blocks:
             if not (ratio := self._update.ratios[block.group]):
                 continue

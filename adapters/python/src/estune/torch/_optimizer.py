@@ -265,7 +265,8 @@ class TunedOptimizer(Optimizer):
         if decision.step_size == 0 and line["own_step_size"] and self.done:
             recorder.say_once("unavailable", "the run has passed its stated length, where the step size is 0")
         recorder.probe = None
-        recorder.measure, recorder.is_clipped = decision.measure, clipping.log_usual != 0
+        recorder.measure = decision.measure
+        recorder.note_clipping(clipping.log_usual != 0)
         if "probe" in decision.measure:
             params = recorder.layout.params
             recorder.probe = Probe(weights(params), kept(gradients(params)), clipping.latest)
@@ -295,7 +296,7 @@ class TunedOptimizer(Optimizer):
     def _saved_fields(self) -> Iterator[tuple[object, str]]:
         fields = (
             (self, ("step_size", "skipped", "_has_closure", "_is_stopped")),
-            (self._recorder, ("measure", "batch", "probe", "is_clipped", "tape_failures", "notes", "said")),
+            (self._recorder, ("measure", "batch", "probe", "edits_gradients", "tape_failures", "notes", "said")),
             (self._observer, ("origin", "clipping")),
             (self._sizes, ("progress", "is_known")),
         )

@@ -38,7 +38,7 @@ class Recorder:
         self.measure: Collection[str] = ()
         self.batch = Batch.empty(by_element)
         self.probe: Probe | None = None
-        self.is_clipped = False
+        self.edits_gradients = True
         self.is_rehearsing = False
         self.tape_failures = 0
         self.notes: list[dict[str, str]] = []
@@ -180,9 +180,13 @@ class Recorder:
         batch.sizes.append(self._sizes.take() if is_new else 0)
         batch.losses.append(None if loss is None else loss.detach().clone())
         batch.loss_scale, batch.is_retained = self._scale, retained
-        if self.measure or self.is_clipped:
+        if self.probe or self.edits_gradients:
             with torch.no_grad():
                 self._measure_pass(loss, retained)
+
+    def note_clipping(self, is_clipped: bool) -> None:
+        """Clipping shows in the gradients' versions or, if it goes through .data, in their norms on a probed step."""
+        self.edits_gradients = is_clipped or (bool(self.measure) and self._stamps != self._stamp())
 
     def _measure_pass(self, loss: Tensor | None, retained: bool) -> None:
         self.layout.follow(self._optimizer.param_groups)
