@@ -115,11 +115,11 @@ def projected_resnet(optimizer: str) -> None:
 
 
 def peak_megabytes(variant: str) -> float:
-    """The growth of a fresh process over three steps, two of them with probes."""
+    """The growth of a fresh process over two steps, the second with a probe."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with replies_through(lambda reply: reply | {"measure": KINDS["probe"]}):
         step = trainer(seeded(resnet18), "momentum", variant, FORTY_EPOCHS, args.batch or 128)
-        race({variant: step}, batches(1, args.batch or 128, (3, 32, 32)), 3, "wall")
+        race({variant: step}, batches(1, args.batch or 128, (3, 32, 32)), 2, "wall")
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 
@@ -138,6 +138,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["small", "resnet", "memory"])
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--model", choices=["mlp", "cnn"], help="time only this small model")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
@@ -151,7 +152,7 @@ if __name__ == "__main__":
     elif args.what == "memory":
         memory()
     elif args.what == "small":
-        for model in mlp, cnn:
+        for model in (m for m in (mlp, cnn) if args.model in (None, m.__name__)):
             whole_runs(model, ["plain", "estune", "closure", "prodigy"], args.steps or 2000, (1, 28, 28))
     elif args.steps:
         whole_runs(resnet18, ["plain", "estune", "closure"], args.steps, (3, 32, 32))

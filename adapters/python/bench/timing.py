@@ -54,7 +54,7 @@ CLOCKS = {"wall": wall_seconds, "cpu": cpu_seconds}
 
 def race(steps: Mapping[str, Step], data: list[tuple[Tensor, Tensor]], count: int, clock: str) -> dict[str, float]:
     """Seconds a step for each contestant, over count steps that they take in turns."""
-    totals, now, turn = dict.fromkeys(steps, 0.0), CLOCKS[clock], max(1, count // 20)
+    totals, now, turn = dict.fromkeys(steps, 0.0), CLOCKS[clock], max(1, count // 100)
     for first in range(0, count, turn):
         for name, step in steps.items():
             start = now()

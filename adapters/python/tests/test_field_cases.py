@@ -1,5 +1,6 @@
 """Faults that users of similar tools have met. Others are in the test files of their subject."""
 
+import json
 import statistics
 
 import pytest
@@ -146,7 +147,9 @@ def test_negative_curvature_and_a_negative_loss(wire):
 
 
 def test_plugins_listed_in_either_order(tmp_path):
-    names, results = ["progress", "smoothness", "esfit", "batchgrowth", "stepsize", "cap"], []
+    model, results = smooth(), []
+    names = list(json.loads(tuned(model).state_dict()["estune"]["chain"])["chain"]["plugins"])
+    assert {"batchgrowth", "stepsize"} <= set(names)
     for order in names, names[::-1]:
         (tmp_path / "estune.yaml").write_text(f"chain: [{', '.join(order)}]\n")
         model = smooth()

@@ -1,11 +1,9 @@
 """The optimizer that asks estune for each step size."""
 
-import os
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,76 +15,12 @@ from estune.torch._observer import Observer
 from estune.torch._probe import Probe, kept
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder, Settings
-from estune.torch._sampler import BatchSampler
-from estune.torch._samples import couples_samples, sample_gradients
+from estune.torch._samples import LossFn, measure_samples
 from estune.torch._sizes import Sizes
-from estune.torch._tape import unnoted
 from estune.torch._update import Update
-from estune.torch._vectors import gradients, real, weights
+from estune.torch._vectors import gradients, weights
 
 _Loss = TypeVar("_Loss")
-_MAX_SAMPLE_GRAD_VALUES = 2_000_000  # What fits on one line of the pipe.
-
-
-def wrap(
-    optimizer: Optimizer,
-    *,
-    mode: Literal["auto", "guard", "monitor"] | None = None,
-    total_steps: int | None = None,
-    total_samples: int | None = None,
-    batch_size: int | None = None,
-    sampler: BatchSampler | None = None,
-    grow: bool | None = None,
-    micro_batches: bool = True,
-    sample_norms: int | None = None,
-    model: nn.Module | None = None,
-    schedule: Literal["constant", "harmonic", "polynomial", "cosine"] | None = None,
-    log: str | os.PathLike[str] | None = None,
-    config: str | os.PathLike[str] | None = None,
-    distributed: "dist.ProcessGroup | bool" = True,
-) -> "TunedOptimizer":
-    """Return an optimizer that takes optimizer's steps at the size that estune chooses.
-
-    Args:
-        optimizer: SGD, Adam or AdamW. The learning rates of its groups keep their ratios.
-        mode: "auto" (the default) finds the step size, "guard" follows the optimizer's own while that is safe, and
-            "monitor" only measures.
-        total_steps: The length of the run, in batches of the first size.
-        total_samples: The length of the run in samples, in place of total_steps.
-        batch_size: The samples of one backward pass on one rank. Without it, a sampler or count(), a pass counts as
-            one sample.
-        sampler: The DataLoader's batch sampler, which then follows batch growth.
-        grow: Whether the batch may grow. The default is True with a sampler. Without one, the loop reads
-            next_batch_size and reports its sizes.
-        micro_batches: Whether each backward pass of a step has samples of its own. Pass False if the passes are terms
-            of one loss, as for a GAN's real and fake images.
-        sample_norms: Take the noise from the gradient norms of up to this many samples of each pass, at little cost.
-            It is for dense layers and convolutions, under a loss in which each sample has a term of its own.
-        model: The model, which spares probes the search for its running statistics.
-        schedule: The decay of the step size.
-        log: A file to which the run's events are added, for `estune report`.
-        config: A configuration file that names plugins and their settings.
-        distributed: The process group that averages the gradients, True for the default group if there is one, or
-            False if this process trains alone. Every rank must call wrap and step.
-    """
-    counts = {
-        "total_steps": total_steps,
-        "total_samples": total_samples,
-        "batch_size": batch_size,
-        "sample_norms": sample_norms,
-    }
-    for name, value in counts.items():
-        if value is not None and not (value >= 1 and value == int(value)):
-            raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
-    if total_steps and total_samples:
-        raise ValueError("give total_steps or total_samples, not both")
-    can_grow = mode != "monitor" and (sampler is not None if grow is None else grow)
-    steps, samples, per_pass, norms = (value and int(value) for value in counts.values())
-    settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
-    flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
-    sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
-    ranks = Ranks(distributed, optimizer.param_groups[0]["params"][0].device)
-    return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
 
 
 def _shared(name: str) -> Any:
@@ -155,38 +89,14 @@ class TunedOptimizer(Optimizer):
             raise ValueError(f"a backward pass cannot have {samples} samples")
         self._sizes.announced = int(samples)
 
-    def measure_samples(
-        self, model: nn.Module, loss_fn: Callable[[Tensor, Tensor], Tensor], inputs: Tensor, targets: Tensor
-    ) -> None:
+    def measure_samples(self, model: nn.Module, loss_fn: LossFn, inputs: Tensor, targets: Tensor) -> None:
         """Count the coming backward pass's samples and, on steps that ask, take each one's gradient with torch.func.
 
         loss_fn(model(inputs), targets) must be the mean loss of those samples.
         """
         self.count(len(inputs))
-        recorder = self._recorder
-        if recorder.is_rehearsing or not {"noise", "sample_grads"}.intersection(recorder.measure):
-            return
-        if couples_samples(model):
-            recorder.say_no_samples("batch norm leaves a sample no gradient of its own")
-            return
-        recorder.has_passes()
-        recorder.layout.follow(self.wrapped.param_groups)
-        params, batch = recorder.layout.params, recorder.batch
-        sends_grads = "sample_grads" in recorder.measure and self._ranks.count == 1
-        if (
-            sends_grads
-            and (batch.samples.parts + len(inputs)) * sum(map(torch.numel, params)) > _MAX_SAMPLE_GRAD_VALUES
-        ):
-            recorder.say_once("unavailable", "the samples' gradients are too large to pass on to a plugin")
-            sends_grads = False
-        with unnoted():
-            for stacks in sample_gradients(model, loss_fn, inputs, targets, params):
-                for p, stack in stacks.items():
-                    batch.samples.add(p, stack, 1.0)
-                if sends_grads:
-                    rows = [real(stack).reshape(len(stack), -1) for stack in stacks.values()]
-                    batch.sample_grads += torch.cat(rows, dim=1).tolist()
-        batch.samples.parts += len(inputs)
+        self._recorder.layout.follow(self.wrapped.param_groups)
+        measure_samples(self._recorder, model, loss_fn, inputs, targets, is_alone=self._ranks.count == 1)
 
     def refuse_batch(self) -> None:
         """Say that the batch did not fit in memory. It is dropped, and its size is not asked for again."""
@@ -262,8 +172,8 @@ class TunedOptimizer(Optimizer):
         self._is_stopped |= decision.stop
         if decision.skip:
             return
-        if decision.step_size == 0 and line["own_step_size"] and self.done:
-            recorder.say_once("unavailable", "the run has passed its stated length, where the step size is 0")
+        if self.done and not self._is_stopped:
+            recorder.say_once("unavailable", "the run has passed its stated length, where the schedule ends")
         recorder.probe = None
         recorder.measure = decision.measure
         recorder.note_clipping(clipping.log_usual != 0)

@@ -7,20 +7,51 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from estune.torch._isolation import same_randomness
-from estune.torch._vectors import Vector
+from estune.torch._recorder import Recorder
+from estune.torch._tape import unnoted
+from estune.torch._vectors import Vector, real
 
+LossFn = Callable[[Tensor, Tensor], Tensor]
+_MAX_SENT_VALUES = 2_000_000  # What fits on one line of the pipe.
 _CHUNK_ELEMENTS = 1 << 24
 
 
-def couples_samples(model: nn.Module) -> bool:
+def measure_samples(
+    recorder: Recorder, model: nn.Module, loss_fn: LossFn, inputs: Tensor, targets: Tensor, *, is_alone: bool
+) -> None:
+    """Add the samples' gradients to the batch in hand, if the step asks for them."""
+    if recorder.is_rehearsing or not {"noise", "sample_grads"}.intersection(recorder.measure):
+        return
+    if _couples_samples(model):
+        recorder.say_no_samples("batch norm leaves a sample no gradient of its own")
+        return
+    recorder.has_passes()
+    params, batch = recorder.layout.params, recorder.batch
+    batch.samples.parts += len(inputs)
+    is_sent = "sample_grads" in recorder.measure
+    if is_sent and not (is_alone and batch.samples.parts * sum(map(torch.numel, params)) <= _MAX_SENT_VALUES):
+        recorder.say_once(
+            "unavailable", "plugins get per-sample gradients only from one rank, up to two million values"
+        )
+        is_sent = False
+    with unnoted():
+        for stacks in _sample_gradients(model, loss_fn, inputs, targets, params):
+            for p, stack in stacks.items():
+                batch.samples.add(p, stack, 1.0)
+            if is_sent:
+                rows = [real(stack).reshape(len(stack), -1) for stack in stacks.values()]
+                batch.sample_grads += torch.cat(rows, dim=1).tolist()
+
+
+def _couples_samples(model: nn.Module) -> bool:
     """Whether a sample's loss depends on the rest of its batch, so that it has no gradient of its own."""
     batch_norm = nn.modules.batchnorm._BatchNorm
     return any(isinstance(m, batch_norm) and (m.training or m.running_mean is None) for m in model.modules())
 
 
-def sample_gradients(
+def _sample_gradients(
     model: nn.Module,
-    loss_fn: Callable[[Tensor, Tensor], Tensor],
+    loss_fn: LossFn,
     inputs: Tensor,
     targets: Tensor,
     params: Sequence[Tensor],

@@ -1,0 +1,75 @@
+"""The entry point, which checks its arguments and puts the parts together."""
+
+import os
+from typing import Literal
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from estune.torch._optimizer import TunedOptimizer
+from estune.torch._ranks import Ranks
+from estune.torch._recorder import Settings
+from estune.torch._sampler import BatchSampler
+from estune.torch._sizes import Sizes
+
+
+def wrap(
+    optimizer: Optimizer,
+    *,
+    mode: Literal["auto", "guard", "monitor"] | None = None,
+    total_steps: int | None = None,
+    total_samples: int | None = None,
+    batch_size: int | None = None,
+    sampler: BatchSampler | None = None,
+    grow: bool | None = None,
+    micro_batches: bool = True,
+    sample_norms: int | None = None,
+    model: nn.Module | None = None,
+    schedule: Literal["constant", "harmonic", "polynomial", "cosine"] | None = None,
+    log: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | None = None,
+    distributed: "dist.ProcessGroup | bool" = True,
+) -> TunedOptimizer:
+    """Return an optimizer that takes optimizer's steps at the size that estune chooses.
+
+    Args:
+        optimizer: SGD, Adam or AdamW. The learning rates of its groups keep their ratios.
+        mode: "auto" (the default) finds the step size, "guard" follows the optimizer's own while that is safe, and
+            "monitor" only measures.
+        total_steps: The length of the run, in batches of the first size.
+        total_samples: The length of the run in samples, in place of total_steps.
+        batch_size: The samples of one backward pass on one rank. Without it, a sampler or count(), a pass counts as
+            one sample.
+        sampler: The DataLoader's batch sampler, which then follows batch growth.
+        grow: Whether the batch may grow. The default is True with a sampler. Without one, the loop reads
+            next_batch_size and reports its sizes.
+        micro_batches: Whether each backward pass of a step has samples of its own. Pass False if the passes are terms
+            of one loss, as for a GAN's real and fake images.
+        sample_norms: Take the noise from the gradient norms of up to this many samples of each pass, at little cost.
+            It is for dense layers and convolutions, under a loss in which each sample has a term of its own.
+        model: The model, which spares probes the search for its running statistics.
+        schedule: The decay of the step size.
+        log: A file to which the run's events are added, for `estune report`.
+        config: A configuration file that names plugins and their settings.
+        distributed: The process group that averages the gradients, True for the default group if there is one, or
+            False if this process trains alone. Every rank must call wrap and step.
+    """
+    counts = {
+        "total_steps": total_steps,
+        "total_samples": total_samples,
+        "batch_size": batch_size,
+        "sample_norms": sample_norms,
+    }
+    for name, value in counts.items():
+        if value is not None and not (value >= 1 and value == int(value)):
+            raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
+    if total_steps and total_samples:
+        raise ValueError("give total_steps or total_samples, not both")
+    can_grow = mode != "monitor" and (sampler is not None if grow is None else grow)
+    steps, samples, per_pass, norms = (value and int(value) for value in counts.values())
+    settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
+    flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
+    sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
+    ranks = Ranks(distributed, optimizer.param_groups[0]["params"][0].device)
+    return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
