@@ -142,7 +142,7 @@ def compare(make: Callable[[], nn.Module]) -> None:
 
         estimates = {name: torch.tensor([estimate(step, x, y) for x, y in data]) for name, step in steps.items()}
     truth = estimates["BackPACK"].mean()
-    slow = {name: steps.pop(name) for name in ("Cockpit", "estune, torch.func") if name in steps}
+    slow: dict[str, Route] = {name: steps.pop(name) for name in ("Cockpit", "estune, torch.func") if name in steps}
     seconds = race(steps, data, args.steps, args.clock) | race(slow, data, 10, args.clock)
     base = seconds.pop("plain")
     best = min(s for name, s in seconds.items() if "estune" not in name) - base

@@ -97,7 +97,7 @@ def shares_of_kinds(optimizer: str) -> dict[str, float]:
 
 def projected_resnet(optimizer: str) -> None:
     """Small batches make the steps quick to time, and the overhead no smaller."""
-    shares, data = shares_of_kinds(optimizer), batches(2, args.batch or 16, (3, 32, 32))
+    shares, data = shares_of_kinds(optimizer), batches(2, args.batch or 32, (3, 32, 32))
 
     def of_kind(kind: str, variant: str) -> Step:
         step = trainer(seeded(resnet18), optimizer, variant, FORTY_EPOCHS, len(data[0][1]))

@@ -1,7 +1,7 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ Vector = dict[Tensor, Tensor]
 _CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
 HUGE = 1 << 19
 """A parameter of this many elements is a block of its own on every device."""
-_flatten = torch._utils._flatten_dense_tensors
+_flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 _EXACT = (torch.float32, torch.float64)
 
 
