@@ -12,9 +12,9 @@ import (
 const (
 	distanceFactor, distanceWeight = 1.25, 0.45
 	gapFactor, gapWeight           = 4, 0.25
-	spreadFactor, spreadWeight     = 6.5, 0.3
-	// A longer run resolves finer differences of the loss, so the spread fades as 1/√(1 + steps/spreadSteps).
-	spreadSteps = 500
+	spreadFactor, spreadWeight     = 4, 0.3
+	// A longer run resolves finer differences of the loss, so after spreadSteps the spread fades as 1/√steps.
+	spreadSteps = 1000
 	// A gap under gapResolution·spread/√steps cannot be told from none, and counts as that much.
 	gapResolution = 3
 
@@ -45,7 +45,7 @@ func (p *Plugin) logAllowance(in *chain.Input, second, growth float64) (float64,
 	}
 	if p.without != partSpread {
 		// How much the loss differs between batches is a scale that a floor under the loss does not hide.
-		mean.add(spreadFactor*spread/math.Sqrt(1+s.Steps/spreadSteps), spreadWeight)
+		mean.add(spreadFactor*spread/math.Sqrt(max(1, s.Steps/spreadSteps)), spreadWeight)
 	}
 	if s.HasDistance || s.Steps == growth {
 		// The step D/√(k·E‖g‖²), which minimises the convex bound for the distance D travelled so far.

@@ -9,7 +9,7 @@ import (
 
 const (
 	// Of a run of known length, the step rises over the first warmUpShare and falls linearly over the last decayShare.
-	warmUpShare = 0.06
+	warmUpShare = 0.1
 	decayShare  = 0.45
 	// overrunDecay keeps a run that outlasts its stated length learning, without undoing the decay.
 	overrunDecay = 0.02

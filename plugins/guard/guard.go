@@ -18,9 +18,9 @@ const (
 	safeAgain = 3
 	// The automatic step starts low on purpose, so a verdict of the first settleSteps holds for its own step only.
 	settleSteps = 20
-	// A rising step is judged against the automatic step's own warm-up, down to minWarmUp, so that one that is heading
-	// too high is caught before it gets there.
-	minWarmUp = 0.35
+	// A rising step is judged against a warm-up that starts at minWarmUp and is warmUpLead times as fast as the
+	// automatic one, so that a step that is heading too high is caught before it gets there.
+	minWarmUp, warmUpLead = 0.35, 2
 	// The replacement follows the loop's schedule once that is under 1/scheduleSlack of its peak.
 	scheduleSlack = 2
 )
@@ -54,7 +54,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	warmUp, reference := in.Signals.Number(signals.WarmUp).Or(1), auto
 	if s.Peak > 0 && wanted > s.Peak {
-		reference *= max(minWarmUp, warmUp)
+		reference *= max(minWarmUp, min(1, warmUpLead*warmUp))
 	}
 	s.Peak = max(s.Peak, wanted)
 	switch {
