@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, batches, cnn, mlp, race, seeded
+from timing import CLOCKS, batches, cnn, mlp, race, seeded, steady_allocator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -160,6 +160,7 @@ if __name__ == "__main__":
     parser.add_argument("--func", action="store_true", help="also time torch.func, which is slow")
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     args = parser.parse_args()
+    steady_allocator()
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "estune.yaml")
         config.write_text("chain: [progress, esfit, regime]\nsettings: {esfit: {interval: 1}}\n")

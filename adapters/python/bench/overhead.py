@@ -20,7 +20,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded
+from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded, steady_allocator
 from torch import Tensor, nn
 
 import estune.torch
@@ -146,6 +146,8 @@ if __name__ == "__main__":
     args = parser.parse_args()
     logging.disable()  # Forced requests make the chain complain of unanswered ones.
     torch.set_flush_denormal(True)
+    if args.what != "memory":
+        steady_allocator()
     if args.peak_of:
         importlib.import_module("torchvision.models")
         print(peak_megabytes(args.peak_of))

@@ -1,5 +1,7 @@
 """The models and the clock that the overhead benchmarks share."""
 
+import ctypes
+import platform
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -21,6 +23,14 @@ def cnn() -> nn.Module:
         *(nn.Conv2d(1, 8, 3, 2, 1), nn.ReLU(), nn.Conv2d(8, 16, 3, 2, 1), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10)),
     )
+
+
+def steady_allocator() -> None:
+    """Stop glibc from returning freed memory, which by the luck of the heap slows any one contestant by a third."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
 def seeded(make: Callable[[], nn.Module]) -> nn.Module:

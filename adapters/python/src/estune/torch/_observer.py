@@ -13,7 +13,7 @@ from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
 from estune.torch._update import Update
-from estune.torch._vectors import Block, Sums, Vector, gradients, length_sq, over, real, weights
+from estune.torch._vectors import Block, Sums, Vector, gradients, real
 
 _IN_METRIC = frozenset(("metric", "probe", "noise", "distance", "weights"))
 _ROUNDING = 1e-4
@@ -55,7 +55,7 @@ class Observer:
         batch, sums = self._recorder.batch, Sums()
         if (params := self._recorder.layout.params) is not self._started:
             self._started = params
-            self.origin.update(weights(p for p in params if p not in self.origin))
+            self.origin.update({p: p.detach().clone() for p in params if p not in self.origin})
         probe, squares = self._usable_probe(), self._best_squares()
         has_metric = not self._update.is_adam or not _IN_METRIC.isdisjoint(self._recorder.measure)
         self._reduce_norms(sums)
@@ -114,11 +114,11 @@ class Observer:
             if self._update.is_adam:
                 grad = block.flat(grads)
                 diagonal = self._update.diagonal(block, grad)
-                sums.add("metric", over(grad, diagonal).dot(grad), ratio)
+                sums.add("metric", block.inner(grad, grad, diagonal), ratio)
             if "distance" in measure:
-                sums.add("distance", length_sq(block.moved(self.origin), diagonal), 1 / ratio)
+                sums.add("distance", block.length_sq(block.moved(self.origin), diagonal), 1 / ratio)
             if "weights" in measure:
-                sums.add("weights", length_sq(block.join(block.params), diagonal), 1 / ratio)
+                sums.add("weights", block.length_sq(block.join(block.params), diagonal), 1 / ratio)
             if squares is not None:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:

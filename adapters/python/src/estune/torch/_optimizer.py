@@ -12,13 +12,13 @@ from estune.torch import _state
 from estune.torch._backward import watch
 from estune.torch._chain import Chain, logger
 from estune.torch._observer import Observer
-from estune.torch._probe import Probe, kept
+from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder, Settings
 from estune.torch._samples import LossFn, measure_samples
 from estune.torch._sizes import Sizes
 from estune.torch._update import Update
-from estune.torch._vectors import gradients, weights
+from estune.torch._vectors import gradients
 
 _Loss = TypeVar("_Loss")
 
@@ -178,8 +178,7 @@ class TunedOptimizer(Optimizer):
         recorder.measure = decision.measure
         recorder.note_clipping(clipping.log_usual != 0)
         if "probe" in decision.measure:
-            params = recorder.layout.params
-            recorder.probe = Probe(weights(params), kept(gradients(params)), clipping.latest)
+            recorder.probe = Probe.ahead_of_update(recorder.layout, clipping.latest)
         self._update.apply(decision.step_size)
         self._sizes.advance(line["batch_size"], decision.batch_size)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from estune.torch._isolation import other_weights, same_randomness
-from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, length_sq, over, real
+from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, real
 
 # Of a huge parameter's gradients a probe keeps one element in this many. The error that this adds to the noise sample
 # is far below the sample's own, and it saves two copies of the weights. The curvature stays exact.
@@ -19,10 +19,9 @@ def _is_huge(block: Block) -> bool:
     return block.params[0].numel() >= HUGE
 
 
-def kept(grads: Mapping[Tensor, Tensor]) -> Vector:
-    """A copy of what a probe needs of a gradient."""
-    views = {p: real(grad).ravel()[::_STRIDE] if p.numel() >= HUGE else grad for p, grad in grads.items()}
-    return {p: view.detach().clone() for p, view in views.items()}
+def _kept(grads: Mapping[Tensor, Tensor]) -> Vector:
+    """What a probe needs of a gradient."""
+    return {p: real(grad).ravel()[::_STRIDE].clone() if p.numel() >= HUGE else grad for p, grad in grads.items()}
 
 
 @dataclass
@@ -39,51 +38,58 @@ class Probe:
     """The terms of −⟨g(x), d⟩ from huge parameters."""
     curvature: list[Tensor] = field(default_factory=list)
 
+    @classmethod
+    def ahead_of_update(cls, layout: Layout, clipping: float) -> "Probe":
+        weights = layout.scratch.copies("weights", {p: p for p in layout.params})
+        return cls(weights, layout.scratch.copies("old", _kept(gradients(layout.params))), clipping)
+
     def forget_batch(self) -> None:
         self.grad_before, self.passes, self.slopes, self.curvature = {}, 0, [], []
 
     @torch.no_grad()
     def add(self, grads: Mapping[Tensor, Tensor], *, is_swapped: bool = False) -> None:
         """Add to the gradient at the weights before. In a rehearsal, those and the present ones are swapped."""
-        for p, grad in kept(grads).items():
+        for p, grad in _kept(grads).items():
             self.grad_before[p] = self.grad_before[p] + grad if p in self.grad_before else grad
             if p.numel() >= HUGE:
                 block = Block(0, [p])
                 slope = block.flat(grads).dot(block.moved(self.before))
                 self.slopes.append(slope if is_swapped else -slope)
 
-    def take_rehearsed(self, params: list[Tensor]) -> None:
+    def take_rehearsed(self, layout: Layout) -> None:
         """Take the gradients that the closure has accumulated so far, before it can clip them."""
         self.grad_before, self.slopes = {}, []
-        self.add(gradients(params), is_swapped=True)
+        self.add(gradients(layout.params), is_swapped=True)
+        self.grad_before = layout.scratch.copies("new", self.grad_before)
 
     @torch.no_grad()
     def measure_curvature(self, layout: Layout) -> None:
         """Take ⟨g(x+d) − g(x), d⟩ from the gradients as they are now."""
         grads, self.curvature = gradients(layout.params), list(self.slopes)
         for block in layout.blocks:
-            change = block.flat(grads) if _is_huge(block) else block.flat(grads) - block.flat(self.grad_before)
+            change = block.flat(grads)
+            if not _is_huge(block):
+                change = torch.sub(change, block.flat(self.grad_before), out=block.scratch.flat("term", change))
             self.curvature.append(change.dot(block.moved(self.before)))
 
     def reduce(self, sums: Sums, block: Block, diagonal: Tensor | None, ratio: float) -> None:
         """Add the length of the update, and the inner products of the two batches' gradients."""
         move = block.moved(self.before)
-        sums.add("step", length_sq(move, diagonal), 1 / ratio)
+        sums.add("step", block.length_sq(move, diagonal), 1 / ratio)
         if _is_huge(block):
             zeros = torch.zeros_like(move[::_STRIDE])
             old, new = (grads.get(block.params[0], zeros) for grads in (self.old_grad, self.grad_before))
             diagonal, ratio = None if diagonal is None else diagonal[::_STRIDE], ratio * len(move) / len(zeros)
         else:
             old, new = block.flat(self.old_grad), block.flat(self.grad_before)
-        weighted = over(old, diagonal)
-        sums.add("old", weighted.dot(old), ratio)
-        sums.add("cross", weighted.dot(new), ratio)
-        sums.add("new", over(new, diagonal).dot(new), ratio)
+        for name, one, other in ("old", old, old), ("cross", old, new), ("new", new, new):
+            sums.add(name, block.inner(one, other, diagonal), ratio)
 
     def rehearse(
-        self, closure: Callable[[], object], params: list[Tensor], same_modules: AbstractContextManager[None]
+        self, closure: Callable[[], object], layout: Layout, same_modules: AbstractContextManager[None]
     ) -> None:
         """Call closure at the weights before the update, and leave all as if it had not been called."""
+        params = layout.params
         had_grad = set(gradients(params))
         for p in params:
             p.grad = None
@@ -96,7 +102,7 @@ class Probe:
             ):
                 closure()
                 if not self.passes:  # The closure sets the gradients without a backward pass.
-                    self.take_rehearsed(params)
+                    self.take_rehearsed(layout)
         finally:
             for p in params:
                 if p not in had_grad:

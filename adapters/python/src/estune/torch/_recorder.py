@@ -88,7 +88,7 @@ class Recorder:
         try:
             self.probe.forget_batch()
             modules = same_modules(self._modules, self.layout.params, are_all_known=self._settings.model is not None)
-            self.probe.rehearse(closure, self.layout.params, modules)
+            self.probe.rehearse(closure, self.layout, modules)
         finally:
             self.is_rehearsing = False
 
@@ -169,7 +169,7 @@ class Recorder:
             return
         self._stamps, batch = stamps, self.batch
         if self.is_rehearsing and self.probe:
-            self.probe.take_rehearsed(self.layout.params)
+            self.probe.take_rehearsed(self.layout)
             self.probe.passes += 1
             return
         if self._hooks:

@@ -59,7 +59,8 @@ class Update:
             grad = grad.add(block.join(block.params), alpha=self.sign * group["weight_decay"])
         known = {p: states[p] for p in block.params if states.get(p)}
         second = block.flat({p: state["exp_avg_sq"] for p, state in known.items()})
-        second = second.mul(beta).addcmul_(grad, grad, value=1 - beta)
+        second = torch.mul(second, beta, out=block.scratch.flat("diagonal", second))
+        second.addcmul_(grad, grad, value=1 - beta)
         if group["amsgrad"]:
             second = second.maximum(block.flat({p: state["max_exp_avg_sq"] for p, state in known.items()}))
         steps = [known[p]["step"] if p in known else torch.zeros(()) for p in block.params]

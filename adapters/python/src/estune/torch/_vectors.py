@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -38,21 +38,37 @@ def norm_sq(tensor: Tensor) -> Tensor:
     return flat.dot(flat)
 
 
-def over(grad: Tensor, diagonal: Tensor | None) -> Tensor:
-    return grad if diagonal is None else grad / diagonal
-
-
-def length_sq(move: Tensor, diagonal: Tensor | None) -> Tensor:
-    return move.dot(move if diagonal is None else move * diagonal)
-
-
 def gradients(params: Iterable[Tensor]) -> Vector:
     return {p: p.grad for p in params if p.grad is not None}
 
 
-def weights(params: Iterable[Tensor]) -> Vector:
-    """A copy of the parameters' values."""
-    return {p: p.detach().clone() for p in params}
+class Scratch:
+    """Memory that is used again and again. On a CPU, faulting in a fresh tensor costs more than the sums over it."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[object, Tensor] = {}
+
+    def flat(self, use: str, like: Tensor) -> Tensor | None:
+        """Room for a flat result, valid until the next of that use, or None where the allocator does as well."""
+        if not like.is_cpu or like.numel() >= HUGE:
+            return None
+        key = use, like.dtype
+        if key not in self._buffers:
+            self._buffers[key] = like.new_empty(HUGE)
+        return self._buffers[key][: like.numel()]
+
+    def copies(self, use: str, vector: Mapping[Tensor, Tensor]) -> Vector:
+        """A copy of vector, valid until the next of that use."""
+        copies = {}
+        for p, value in vector.items():
+            if value.is_cpu and not value.is_sparse and p.numel() < HUGE:
+                key = use, id(p), value.shape, value.dtype
+                if key not in self._buffers:
+                    self._buffers[key] = torch.empty_like(value)
+                copies[p] = self._buffers[key].copy_(value.detach())
+            else:
+                copies[p] = value.detach().clone()
+        return copies
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,7 @@ class Block:
 
     group: int
     params: list[Tensor]
+    scratch: Scratch = field(default_factory=Scratch)
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor for each parameter as a flat one, which may share their memory."""
@@ -73,7 +90,15 @@ class Block:
 
     def moved(self, origin: Mapping[Tensor, Tensor]) -> Tensor:
         """How far the weights are from origin. A parameter that origin lacks has not moved."""
-        return self.join(self.params) - self.join([origin.get(p, p) for p in self.params])
+        now, then = self.join(self.params), self.join([origin.get(p, p) for p in self.params])
+        return torch.sub(now, then, out=self.scratch.flat("move", now))
+
+    def inner(self, grad: Tensor, other: Tensor, diagonal: Tensor | None) -> Tensor:
+        """The inner product of two gradients in the metric."""
+        return other.dot(grad if diagonal is None else torch.div(grad, diagonal, out=self.scratch.flat("term", grad)))
+
+    def length_sq(self, move: Tensor, diagonal: Tensor | None) -> Tensor:
+        return move.dot(move if diagonal is None else torch.mul(move, diagonal, out=self.scratch.flat("term", move)))
 
     def grad_norm_sq(self) -> Tensor | None:
         grads = [grad for p in self.params if (grad := p.grad) is not None]
@@ -88,6 +113,7 @@ class Layout:
     def __init__(self) -> None:
         self.params: list[Tensor] = []
         self.blocks: list[Block] = []
+        self.scratch = Scratch()
         self._key: list[list[int]] = []
 
     def follow(self, groups: Sequence[Mapping[str, Any]]) -> None:
@@ -105,11 +131,11 @@ class Layout:
         for p in params:
             alone, limit = (_CPU_ALONE, _CPU_BLOCK) if p.is_cpu else (HUGE, _DEVICE_BLOCK)
             if p.numel() >= alone:
-                self.blocks.append(Block(group, [p]))
+                self.blocks.append(Block(group, [p], self.scratch))
                 continue
             block, size = filling.get((p.device, p.dtype), (None, limit))
             if block is None or size + p.numel() > limit:
-                block, size = Block(group, []), 0
+                block, size = Block(group, [], self.scratch), 0
                 self.blocks.append(block)
             block.params.append(p)
             filling[p.device, p.dtype] = (block, size + p.numel())
