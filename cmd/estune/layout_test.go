@@ -23,16 +23,16 @@ func TestImportsPointInward(t *testing.T) {
 		"adapters/":       {module + "cmd/"},
 		"adapters/loop":   {gomlx, grpc},
 		"adapters/recipe": {gomlx, grpc},
-		"adapters/gomlx ": {grpc},
+		"adapters/gomlx":  {grpc},
 	}
 	for from, targets := range forbidden {
 		checked := 0
 		for line := range strings.Lines(string(listing)) {
-			if !strings.HasPrefix(line, module+from) {
+			fields := strings.Fields(line)
+			if inFolder := strings.HasSuffix(from, "/") && strings.HasPrefix(line, module+from); !inFolder && fields[0] != module+from {
 				continue
 			}
 			checked++
-			fields := strings.Fields(line)
 			for _, dependency := range fields[1:] {
 				if slices.ContainsFunc(targets, func(prefix string) bool { return strings.HasPrefix(dependency, prefix) }) {
 					t.Errorf("%s links %s", fields[0], dependency)

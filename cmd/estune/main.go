@@ -14,6 +14,14 @@ var commands []func() *cobra.Command
 func main() { os.Exit(run()) }
 
 func run() int {
+	if err := newRootCommand().Execute(); err != nil {
+		fmt.Fprintln(os.Stderr, "estune:", err)
+		return 1
+	}
+	return 0
+}
+
+func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "estune",
 		Short:         "Choose step size and batch size from a fit of the gradient noise",
@@ -26,9 +34,5 @@ func run() int {
 	for _, newCommand := range commands {
 		root.AddCommand(newCommand())
 	}
-	if err := root.Execute(); err != nil {
-		fmt.Fprintln(os.Stderr, "estune:", err)
-		return 1
-	}
-	return 0
+	return root
 }

@@ -31,8 +31,8 @@ func TestNoiseEstimatesAreUnbiased(t *testing.T) {
 			}
 			parts, probe := o, o
 			// Parts of two samples and of one.
-			parts.Parts, parts.PartNormSq = 2, chain.Known((2*math.Pow((g[0]+g[1])/2, 2)+g[2]*g[2])/3)
-			probe.Probe = chain.Probe{StepNormSq: 1, Cross: chain.Known(first * second), DifferenceSq: chain.Known(math.Pow(first-second, 2))}
+			parts.Parts, parts.PartNormSq = 2, chain.Known(((g[0]+g[1])*(g[0]+g[1])/2+g[2]*g[2])/3)
+			probe.Probe = chain.Probe{StepNormSq: 1, Cross: chain.Known(first * second), DifferenceSq: chain.Known((first - second) * (first - second))}
 			c := build(t)
 			for i, o := range []chain.Observation{parts, probe} {
 				step(t, c, o)

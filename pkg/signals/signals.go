@@ -16,7 +16,7 @@ var (
 	SecondMoment = chain.NewNumber("second_moment")
 )
 
-// L, from the smoothness plugin, is the curvature along recent updates.
+// L is the curvature along recent updates, from the smoothness plugin.
 var L = chain.NewNumber("L")
 
 // Signals of the esfit plugin. A, B and C, and their 90% intervals, are for the batch size in force.
@@ -44,7 +44,7 @@ var (
 	Envelope = chain.NewNumber("envelope")
 )
 
-// Regime, from the regime plugin, names the term of the ES model that holds most of the noise.
+// Regime names the term of the ES model that holds most of the noise. It comes from the regime plugin.
 var Regime = chain.NewLabel("regime")
 
 // The values of Regime.
@@ -65,5 +65,5 @@ var (
 	Decay = chain.NewNumber("decay")
 )
 
-// StepCap, from the cap plugin, is 2/(L·B) in the optimizer's form.
+// StepCap is 2/(L·B) in the optimizer's form, from the cap plugin.
 var StepCap = chain.NewNumber("step_cap")

@@ -59,7 +59,9 @@ def auto_torch(run: Run) -> nn.Module:
         inner = torch.optim.AdamW(run.weights, weight_decay=ADAM_DECAY)
     else:
         inner = torch.optim.SGD(run.weights, momentum=MOMENTUM[run.optimizer])
-    return run.train(estune.torch.wrap(inner, total_steps=run.steps, batch_size=run.task.spec["batch"], model=run.network))
+    return run.train(
+        estune.torch.wrap(inner, total_steps=run.steps, batch_size=run.task.spec["batch"], model=run.network)
+    )
 
 
 def prodigy(run: Run) -> nn.Module:
@@ -129,7 +131,12 @@ def main() -> None:
         for task in map(Task, paths):
             for method in arguments.methods:
                 for seed in range(task.spec["seeds"]):
-                    line = {"task": task.spec["name"], "fingerprint": task.spec["fingerprint"], "method": method, "seed": seed}
+                    line = {
+                        "task": task.spec["name"],
+                        "fingerprint": task.spec["fingerprint"],
+                        "method": method,
+                        "seed": seed,
+                    }
                     line |= {"updates": task.spec["steps"], **task.score(METHODS[method](Run(task, seed)))}
                     print(json.dumps(line), file=results, flush=True)
             print("finished", task.spec["name"], flush=True)

@@ -55,7 +55,9 @@ class Network(nn.Module):
                 return functional.layer_norm(x, x.shape[-1:], weight("scale"), weight("bias"))
             case "batch_norm":
                 mean, variance, gain, offset = map(weight, ("mean", "variance", "gain", "offset"))
-                return functional.batch_norm(x.movedim(-1, 1), mean, variance, gain, offset, self.training).movedim(1, -1)
+                return functional.batch_norm(x.movedim(-1, 1), mean, variance, gain, offset, self.training).movedim(
+                    1, -1
+                )
             case "residual":
                 return x + self._sequence(path, layer["inner"], x)
             case "pair_product":
@@ -84,7 +86,9 @@ class Task:
 
     def batches(self, seed: int) -> list[tuple[Tensor, Tensor]]:
         rows = self.arrays[f"order{seed}"].long()
-        inputs, targets = (self.arrays[name][rows].split(self.spec["batch"]) for name in ("train_inputs", "train_targets"))
+        inputs, targets = (
+            self.arrays[name][rows].split(self.spec["batch"]) for name in ("train_inputs", "train_targets")
+        )
         return list(zip(inputs, targets, strict=True))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -97,7 +101,7 @@ class Task:
                 return functional.binary_cross_entropy_with_logits(outputs, targets)
             case "gaussian":
                 mean, log_spread = outputs.split(1, dim=1)
-                return (((targets - mean) * (-log_spread).exp()).square() / 2 + log_spread).mean()
+                return torch.mean(((targets - mean) * (-log_spread).exp()).square() / 2 + log_spread)
         raise ValueError(f"unknown loss {self.spec['loss']!r}")
 
     @torch.no_grad()
