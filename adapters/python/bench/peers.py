@@ -1,4 +1,4 @@
-"""Runs estune's PyTorch adapter and its peers on the tasks of `estune bench --export`, and adds the results to its file.
+"""Runs estune and its peers in PyTorch on the tasks of `estune bench --export`, and adds the results to its file.
 
 Needs: pip install prodigyopt dadaptation dog-optimizer schedulefree
 """
