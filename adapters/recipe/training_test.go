@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 
+	"gonum.org/v1/gonum/floats"
+
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es/estest"
@@ -20,12 +22,15 @@ type experiment struct {
 	// scale multiplies the loss, and offset is added to it.
 	scale, offset float64
 	edit          func(step int, o *chain.Observation)
+	// outliers multiplies every hundredth gradient by 30, which is too little for the step to be skipped.
+	outliers bool
 }
 
 type outcome struct {
 	decisions []chain.Decision
 	events    []chain.Event
-	gap       float64
+	// gap is (f − f*)/f* at the end, and worstGap its peak in the run's second half.
+	gap, worstGap float64
 }
 
 func (e experiment) run(t *testing.T) outcome {
@@ -51,6 +56,10 @@ func (e experiment) run(t *testing.T) outcome {
 				*v = chain.Known(x * scale * scale)
 			}
 		}
+		if e.outliers && len(result.decisions)%100 == 50 {
+			floats.Scale(30, grad)
+			o.GradNormSq *= 30 * 30
+		}
 		if e.edit != nil {
 			e.edit(len(result.decisions), &o)
 		}
@@ -63,9 +72,11 @@ func (e experiment) run(t *testing.T) outcome {
 		}
 		problem.Update(d.StepSize*scale, grad)
 		result.decisions, result.events, size = append(result.decisions, d), append(result.events, c.Last().Events...), d.BatchSize
+		loss, _ := problem.Exact()
+		if result.gap = (loss - problem.FStar()) / problem.FStar(); c.Samples() > 4*e.budget {
+			result.worstGap = max(result.worstGap, result.gap)
+		}
 	}
-	loss, _ := problem.Exact()
-	result.gap = (loss - problem.FStar()) / problem.FStar()
 	return result
 }
 
@@ -199,5 +210,16 @@ func TestARunThatOutlastsItsLengthGoesOnSlowly(t *testing.T) {
 	got := experiment{budget: 600, edit: func(_ int, o *chain.Observation) { o.Budget, o.FixedBatch = 8*400, true }}.run(t)
 	if late := got.decisions[599].StepSize; got.count("overrun") != 1 || late == 0 || late > got.decisions[200].StepSize/5 {
 		t.Errorf("events %v, a late step of %g", got.events, late)
+	}
+}
+
+func TestAnOutlierShrinksItsOwnStep(t *testing.T) {
+	e := experiment{budget: 2000, outliers: true, edit: func(_ int, o *chain.Observation) { o.FixedBatch = true }}
+	with := e.run(t).worstGap
+	e.options.Settings.AutoStep.Without = "spike"
+	if without := e.run(t).worstGap; without < 10*with {
+		t.Errorf("the loss gap peaked at %g·f*, and at %g·f* with no shrinking", with, without)
+	} else {
+		t.Logf("the loss gap peaked at %.2g·f*, and at %.2g·f* with no shrinking", with, without)
 	}
 }
