@@ -109,17 +109,20 @@ func TestAPluginCanEndTheLoop(t *testing.T) {
 	}
 }
 
+// noisy has batches well under the problem's noise scale, so that growth pays.
+var noisy = stream{size: func(int) int { return 2 }}
+
 func TestABatchThatDoesNotFitIsNotTriedAgain(t *testing.T) {
 	seen := &record{}
-	trainer := newTrainer(linear, sgd(), estune.Options{MaxBatch: 40, Recipe: recipe.Options{Extra: []chain.Plugin{seen}}})
-	run(t, trainer, stream{}, 2000)
+	trainer := newTrainer(linear, sgd(), estune.Options{MaxBatch: 5, Recipe: recipe.Options{Extra: []chain.Plugin{seen}}})
+	run(t, trainer, noisy, 2000)
 	var refused, largest int
 	for _, o := range seen.seen {
 		if largest = max(largest, o.BatchSize); o.RefusedBatch > 0 {
 			refused++
 		}
 	}
-	if refused != 1 || largest != 32 || trainer.Decision().BatchSize != 32 {
+	if refused != 1 || largest != 4 || trainer.Decision().BatchSize != 4 {
 		t.Errorf("%d batches were refused, the largest was %d, and the last decision is %+v", refused, largest, trainer.Decision())
 	}
 	wantTruth(t, weightsOf(trainer.Store()))
@@ -132,7 +135,7 @@ func TestTheOrderOfPluginsChangesNothing(t *testing.T) {
 		reorder(plugins)
 		options, _ := recorded(t, plugins...)
 		trainer := newTrainer(linear, sgd(), options)
-		run(t, trainer, stream{}, 2000)
+		run(t, trainer, noisy, 2000)
 		return trainer
 	}
 	listed, reversed := finish(func([]chain.Plugin) {}), finish(slices.Reverse)
