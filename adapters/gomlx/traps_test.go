@@ -1,6 +1,7 @@
 package gomlx_test
 
 import (
+	"iter"
 	"math"
 	"slices"
 	"strings"
@@ -10,7 +11,6 @@ import (
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/graph/nanlogger"
 	"github.com/gomlx/gomlx/core/tensors"
-	"github.com/gomlx/gomlx/ml/dataset"
 	"github.com/gomlx/gomlx/ml/layers"
 	"github.com/gomlx/gomlx/ml/layers/norm"
 	"github.com/gomlx/gomlx/ml/model"
@@ -102,6 +102,23 @@ func TestDynamicAxes(t *testing.T) {
 	}
 }
 
+// prefetched reads one batch ahead. gomlx's dataset.Buffer does too, but races with itself when a loop stops early.
+type prefetched struct{ train.Dataset }
+
+func (p prefetched) Iter() iter.Seq2[train.Batch, error] {
+	return func(yield func(train.Batch, error) bool) {
+		next, stop := iter.Pull2(p.Dataset.Iter())
+		defer stop()
+		for batch, err, ok := next(); ok; {
+			ahead, aheadErr, more := next()
+			if !yield(batch, err) {
+				return
+			}
+			batch, err, ok = ahead, aheadErr, more
+		}
+	}
+}
+
 func TestGrowthTakesEffectAtOnceUnderPrefetchingAndLosesNoBatch(t *testing.T) {
 	for name, loop := range map[string]func(*train.Loop, train.Dataset) ([]*tensors.Tensor, error){
 		"steps":  func(l *train.Loop, ds train.Dataset) ([]*tensors.Tensor, error) { return l.RunSteps(ds, 12) },
@@ -110,7 +127,7 @@ func TestGrowthTakesEffectAtOnceUnderPrefetchingAndLosesNoBatch(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			options, _ := recorded(t, fixedStep(0.05), growing(1, 64))
 			trainer := newTrainer(linear, sgd(), options)
-			_, err := loop(trainer.NewLoop(), trainer.Dataset(dataset.Buffer(stream{end: 12})))
+			_, err := loop(trainer.NewLoop(), trainer.Dataset(prefetched{stream{end: 12}}))
 			check(t, err)
 			wantWeights(t, trainer.Store(), descend(0.05, 1, 1, 4, 4, 2))
 			if step := trainer.GlobalStep(); step != 12 {
@@ -142,7 +159,7 @@ func TestMiswiredProgramsGetAnError(t *testing.T) {
 			return err
 		},
 		"Dataset returns": func(tr *estune.Trainer) error { return steps(tr.NewLoop(), stream{}) },
-		"prefetcher":      func(tr *estune.Trainer) error { return steps(tr.NewLoop(), dataset.Buffer(tr.Dataset(stream{}))) },
+		"prefetcher":      func(tr *estune.Trainer) error { return steps(tr.NewLoop(), prefetched{tr.Dataset(stream{})}) },
 		"on the estune Trainer": func(tr *estune.Trainer) error {
 			check(t, tr.Trainer.AccumulateGradients(2))
 			return steps(tr.NewLoop(), tr.Dataset(stream{}))

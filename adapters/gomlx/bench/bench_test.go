@@ -29,6 +29,9 @@ func quickOptions(t *testing.T, tasks ...string) Options {
 }
 
 func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
+	if testing.Short() {
+		t.Skip("trains many times")
+	}
 	table, err := Run(t.Context(), quickOptions(t, "large-floor", "negative-loss", "sparse-embeddings"))
 	if err != nil {
 		t.Fatal(err)
@@ -50,6 +53,9 @@ func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
 }
 
 func TestEveryTaskBuildsAndItsLossFalls(t *testing.T) {
+	if testing.Short() {
+		t.Skip("trains many times")
+	}
 	options := quickOptions(t)
 	sources, err := newSources(options.Images, options.Text)
 	if err != nil {
