@@ -223,3 +223,15 @@ func TestAnOutlierShrinksItsOwnStep(t *testing.T) {
 		t.Logf("the loss gap peaked at %.2g·f*, and at %.2g·f* with no shrinking", with, without)
 	}
 }
+
+// With one of two workers idle, the estimate of G is exactly 0 but for rounding, which the fit must not explain by B.
+func TestAnIdleWorkerDoesNotStallTraining(t *testing.T) {
+	for _, rounding := range []float64{2e-16, 2e-7} {
+		got := experiment{budget: 600, edit: func(_ int, o *chain.Observation) {
+			o.FixedBatch, o.Parts, o.PartNormSq = true, 2, chain.Known(2*o.GradNormSq*(1-rounding))
+		}}.run(t)
+		if got.gap > 0.05 {
+			t.Errorf("rounding of %g: the run ended %g·f* above f*; step 300 was %+v", rounding, got.gap, got.decisions[300])
+		}
+	}
+}

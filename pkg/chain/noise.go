@@ -1,5 +1,11 @@
 package chain
 
+import "math"
+
+// cancellation is the share of a batch's noise under which an estimate of G is only the rounding of float32 sums.
+// That rounding grows with the noise, so a fit would take it for a huge B, and the cap would stop training.
+const cancellation = 1e-4
+
 // NoiseSample is one unbiased measurement of the two sides of E‖g‖² = G + Noise/τ, in the optimizer's metric.
 // Single samples of G are often negative: average first and clamp afterwards.
 type NoiseSample struct {
@@ -51,6 +57,9 @@ func estimateNoise(o *Observation, last lastBatch) NoiseSample {
 		sample.FullGradNormSq = o.Probe.Cross.number + spread*perPopulation
 	default:
 		return NoiseSample{}
+	}
+	if math.Abs(sample.FullGradNormSq) < cancellation*sample.Noise/size {
+		sample.FullGradNormSq = 0
 	}
 	if !finite(sample.Noise) || !finite(sample.FullGradNormSq) {
 		return NoiseSample{}
