@@ -40,8 +40,8 @@ func (m Measure) Names() []string {
 	return names
 }
 
-// ParseMeasure is the inverse of Names.
-func ParseMeasure(names []string) (Measure, error) {
+// parseMeasure is the inverse of Names.
+func parseMeasure(names []string) (Measure, error) {
 	var m Measure
 	for _, name := range names {
 		i := slices.Index(measureNames, name)
@@ -60,7 +60,7 @@ func (m Measure) MarshalJSON() ([]byte, error) { return json.Marshal(m.Names()) 
 func (m *Measure) UnmarshalJSON(data []byte) (err error) {
 	var names []string
 	if err = json.Unmarshal(data, &names); err == nil {
-		*m, err = ParseMeasure(names)
+		*m, err = parseMeasure(names)
 	}
 	return err
 }

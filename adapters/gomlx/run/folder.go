@@ -119,8 +119,8 @@ func (f *Folder) Write(name string, content func(io.Writer) error) error {
 	return f.replace(name, "", content)
 }
 
-// WriteReport writes the report of the given logs.
-func (f *Folder) WriteReport(logs ...string) error {
+// writeReport writes the report of the given logs.
+func (f *Folder) writeReport(logs ...string) error {
 	return report.WriteFile(f.File(ReportFile), logs...)
 }
 

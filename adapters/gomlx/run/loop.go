@@ -157,7 +157,7 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 	if err := s.folder.WriteJSON(SummaryFile, summary); err != nil {
 		return nil, err
 	}
-	if err := s.folder.WriteReport(s.folder.File(LogFile)); err != nil {
+	if err := s.folder.writeReport(s.folder.File(LogFile)); err != nil {
 		return summary, err
 	}
 	if !summary.TrainLoss.IsKnown() {
