@@ -73,10 +73,12 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 
 func classify(in *chain.Input, current string) string {
 	read := func(s chain.Number) float64 { return in.Signals.Number(s).Or(0) }
+	// An upper limit is absent while the data set none.
+	upper := func(s chain.Number) float64 { return in.Signals.Number(s).Or(math.MaxFloat64) }
 	fit := es.Fit{
 		Best:  es.Constants{A: read(signals.A), B: read(signals.BFit), C: read(signals.C)},
 		Low:   es.Constants{A: read(signals.ALow), B: read(signals.B), C: read(signals.CLow)},
-		High:  es.Constants{A: read(signals.AHigh), B: read(signals.BHigh), C: read(signals.CHigh)},
+		High:  es.Constants{A: upper(signals.AHigh), B: upper(signals.BHigh), C: upper(signals.CHigh)},
 		FStar: read(signals.FStar),
 	}
 	if in.Step < earlySteps {

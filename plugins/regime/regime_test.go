@@ -10,6 +10,7 @@ import (
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es/estest"
 	"github.com/estune/estune/pkg/signals"
+	"github.com/estune/estune/plugins/regime"
 )
 
 // regimes lists the regimes that a run passes through, but for undetermined, and counts all its changes.
@@ -65,6 +66,27 @@ func TestNoiseThatFollowsGIsGeometryAndAnEvenSplitIsUndetermined(t *testing.T) {
 		})
 		if !slices.Equal(named, c.want) || changes > 1 {
 			t.Errorf("%+v: %v in %d changes", c, named, changes)
+		}
+	}
+}
+
+func TestARivalWithNoUpperLimitIsNotRuledOut(t *testing.T) {
+	for want, bHigh := range map[string]chain.Value{signals.RegimeBaseline: chain.Known(1.1), signals.RegimeUndetermined: {}} {
+		in := chain.Input{}
+		for signal, x := range map[chain.Number]float64{
+			signals.AHigh: 0.1, signals.B: 1, signals.BFit: 1, signals.C: 1, signals.CHigh: 2, signals.FullGradNormSq: 1, signals.LossMean: 1,
+		} {
+			in.Signals.Put(chain.Reading{Signal: signal, Number: chain.Known(x)})
+		}
+		in.Signals.Put(chain.Reading{Signal: signals.BHigh, Number: bHigh})
+		plugin := regime.New()
+		for ; in.Step < 1000; in.Step++ {
+			if err := plugin.Step(&in, &chain.Output{}); err != nil {
+				t.Fatal(err)
+			}
+		}
+		if got := plugin.State.Regime; got != want {
+			t.Errorf("with B's upper limit %v the regime is %s, want %s", bHigh, got, want)
 		}
 	}
 }
