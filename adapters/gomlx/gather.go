@@ -58,7 +58,7 @@ func (t *Trainer) gather(loss float64) {
 	if !b.draw.Independent {
 		pending.Population = b.draw.Population
 	}
-	if isFinite(loss) {
+	if chain.IsFinite(loss) {
 		pending.LossSum += loss * float64(b.draw.Size)
 	} else {
 		pending.NonFinite = true

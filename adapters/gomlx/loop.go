@@ -8,6 +8,8 @@ import (
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/train"
+
+	"github.com/estune/estune/pkg/chain"
 )
 
 // first puts the Trainer's hooks ahead of the program's, which then see the weights after the update.
@@ -52,7 +54,7 @@ func (t *Trainer) onStep(loop *train.Loop, metrics []*tensors.Tensor) error {
 	if err := t.finish(metrics); err != nil {
 		return err
 	}
-	if loss := scalar(metrics[0]); isFinite(loss) {
+	if loss := scalar(metrics[0]); chain.IsFinite(loss) {
 		t.state.LastLoss = loss
 	} else {
 		// The step is skipped, and gomlx's loop would end the run at this loss.

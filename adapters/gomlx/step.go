@@ -94,7 +94,7 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 			}
 			loss, t.latest = scalar(metrics[0]), t.batch.pass
 		}
-		if !isFinite(loss) {
+		if !chain.IsFinite(loss) {
 			t.zeroMetrics()
 		}
 		t.state.LargestPart = max(t.state.LargestPart, t.batch.draw.Size)
@@ -165,5 +165,3 @@ func (t *Trainer) follow(asked, observed int) {
 }
 
 func scalar(t *tensors.Tensor) float64 { return shapes.ConvertTo[float64](t.Value()) }
-
-func isFinite(x float64) bool { return !math.IsNaN(x) && !math.IsInf(x, 0) }

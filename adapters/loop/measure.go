@@ -2,7 +2,6 @@ package loop
 
 import (
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/estune/estune/pkg/chain"
@@ -13,7 +12,7 @@ import (
 // measure fills in what the chain has asked for and what is free, and returns the mean gradient.
 func (t *Tuner[T]) measure(r *Report[T], o *chain.Observation) ([]T, error) {
 	grad, err := t.reduceBatch(r, o)
-	if err != nil || !isFinite(o.GradNormSq) || !isFinite(o.Loss) {
+	if err != nil || !chain.IsFinite(o.GradNormSq) || !chain.IsFinite(o.Loss) {
 		return grad, err
 	}
 	asked := t.chain.Measure()
@@ -178,5 +177,3 @@ func sized[T any](s []T, n int) []T {
 	}
 	return s
 }
-
-func isFinite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }

@@ -61,7 +61,7 @@ func estimateNoise(o *Observation, last lastBatch) NoiseSample {
 	if math.Abs(sample.FullGradNormSq) < cancellation*sample.Noise/size {
 		sample.FullGradNormSq = 0
 	}
-	if !finite(sample.Noise) || !finite(sample.FullGradNormSq) {
+	if !IsFinite(sample.Noise) || !IsFinite(sample.FullGradNormSq) {
 		return NoiseSample{}
 	}
 	return sample

@@ -131,7 +131,7 @@ func (o *Observation) Validate() error {
 		return errors.New("population, budget and refused_batch cannot be negative")
 	case !(opt.Momentum >= 0 && opt.Momentum < 1 && opt.Dampening >= 0 && opt.Dampening < 1):
 		return fmt.Errorf("momentum is %g and dampening %g; each must be at least 0 and below 1", opt.Momentum, opt.Dampening)
-	case !finite(o.OwnStepSize.number) || o.OwnStepSize.number < 0:
+	case !IsFinite(o.OwnStepSize.number) || o.OwnStepSize.number < 0:
 		return fmt.Errorf("own_step_size is %g; it must be finite and not negative", o.OwnStepSize.number)
 	}
 	return nil

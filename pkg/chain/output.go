@@ -78,7 +78,7 @@ func (o *Output) Check(spec *Spec) error {
 	switch step := o.StepSize; {
 	case step.known && spec.Role != StepScheduler && spec.Role != Limit:
 		return fmt.Errorf("a %s cannot set the step size", spec.Role)
-	case !finite(step.number) || step.number < 0:
+	case !IsFinite(step.number) || step.number < 0:
 		return fmt.Errorf("it gave the step size %g", step.number)
 	case o.BatchSize != 0 && spec.Role != BatchScheduler:
 		return fmt.Errorf("a %s cannot set the batch size", spec.Role)
@@ -93,7 +93,7 @@ func (o *Output) Check(spec *Spec) error {
 		if !declares(spec.Provides, w.signal.index) {
 			return fmt.Errorf("it set the signal %q, which it does not declare", w.signal.name)
 		}
-		if !finite(w.value.number) {
+		if !IsFinite(w.value.number) {
 			return fmt.Errorf("it set the signal %q to %g", w.signal.name, w.value.number)
 		}
 	}

@@ -47,7 +47,8 @@ func (v *Value) UnmarshalJSON(data []byte) error {
 	return err
 }
 
-func finite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
+// IsFinite reports whether x is neither NaN nor infinite.
+func IsFinite(x float64) bool { return math.Abs(x) <= math.MaxFloat64 }
 
 // MaxMagnitude bounds the measurements that plugins see, so that their sums and products stay finite.
 const MaxMagnitude = 1e100

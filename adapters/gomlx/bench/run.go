@@ -2,7 +2,6 @@ package bench
 
 import (
 	"errors"
-	"math"
 	"slices"
 	"strings"
 
@@ -15,6 +14,7 @@ import (
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 
 	estune "github.com/estune/estune/adapters/gomlx"
+	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/schedule"
 )
 
@@ -76,7 +76,7 @@ func (t *trial) feed(peak float64, step func(train.Batch) ([]*tensors.Tensor, er
 		if err := (train.Batch{Inputs: metrics}).Finalize(); err != nil {
 			return err
 		}
-		if math.IsNaN(loss) || math.IsInf(loss, 0) {
+		if !chain.IsFinite(loss) {
 			return errDiverged
 		}
 	}
@@ -138,7 +138,7 @@ func (t *trial) score(r *Result) error {
 	if err != nil {
 		return err
 	}
-	if math.IsNaN(loss) || math.IsInf(loss, 0) {
+	if !chain.IsFinite(loss) {
 		return errDiverged
 	}
 	r.Loss = loss - t.problem.Floor

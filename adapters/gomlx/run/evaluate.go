@@ -56,7 +56,7 @@ func (e evaluator) score(ctx context.Context, split data.Samples, limit int) (sc
 		lossSum += float64(tensors.ToScalar[float32](loss)) * float64(len(chunk))
 		accuracySum += float64(tensors.ToScalar[float32](accuracy)) * float64(len(chunk))
 	}
-	if math.IsNaN(lossSum) || math.IsInf(lossSum, 0) {
+	if !chain.IsFinite(lossSum) {
 		return score{}, nil
 	}
 	// Rounding takes off the float32 noise, so that 800 of 1,000 is 0.8.
