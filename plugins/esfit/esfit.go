@@ -23,7 +23,7 @@ type Settings struct {
 const (
 	// patience is the number of steps without a sample after which one is asked for, early in a run and later.
 	firstPatience = 4
-	lastPatience  = 64
+	lastPatience  = 128
 	// unanswered is the number of requests after which a loop is taken to have no samples.
 	unanswered = 5
 )

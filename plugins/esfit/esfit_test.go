@@ -185,9 +185,9 @@ func TestRequests(t *testing.T) {
 		least, most, warnings int
 	}{
 		"probes supply samples": {volunteers: chain.MeasureProbe},
-		"only on request":       {answers: chain.MeasureNoise, least: 20, most: 50},
+		"only on request":       {answers: chain.MeasureNoise, least: 15, most: 30},
 		"at an interval":        {settings: esfit.Settings{Interval: 10}, answers: chain.MeasureNoise, volunteers: chain.MeasureProbe, least: 100, most: 100},
-		"never a sample":        {least: 20, most: 50, warnings: 1},
+		"never a sample":        {least: 15, most: 30, warnings: 1},
 	} {
 		p, m := estest.New(5), newMonitor(t, c.settings)
 		requests, warnings, next := 0, 0, 0
@@ -197,7 +197,7 @@ func TestRequests(t *testing.T) {
 			}
 			measure := m.Measure() & c.answers
 			if step == next {
-				measure, next = measure|c.volunteers, step+min(50, 1+step/6)
+				measure, next = measure|c.volunteers, step+min(100, 1+step/6)
 			}
 			o, grad := p.Observe(8, measure)
 			m.see(o)

@@ -24,8 +24,10 @@ const (
 	outlier     = 50
 	// momentWindow is the memory of the second moment, in updates.
 	momentWindow = 50
-	// metricInterval is how often a preconditioned optimizer is asked for its norm, once the run is under way.
-	metricInterval = 8
+	// A preconditioned optimizer is asked for its norm each time the run has grown by 1/metricDivisor, and at least
+	// every maxMetricGap steps.
+	metricDivisor = 8
+	maxMetricGap  = 12
 )
 
 // state holds the spread and the second moment as they would be at the first batch size, so that they follow a change
@@ -87,7 +89,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if s.SecondMoment > 0 {
 		out.Set(signals.SecondMoment, s.SecondMoment/growth)
 	}
-	if o.Optimizer.Preconditioned && in.Step+1-s.MomentStep >= min(metricInterval, in.Step/metricInterval) {
+	if o.Optimizer.Preconditioned && in.Step+1-s.MomentStep >= min(maxMetricGap, in.Step/metricDivisor) {
 		out.Measure = chain.MeasureMetric
 	}
 	return nil

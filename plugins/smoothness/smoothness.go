@@ -14,11 +14,11 @@ const Name = "smoothness"
 
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
-	Interval int `json:"interval" doc:"The most steps between two probes. Default 50."`
+	Interval int `json:"interval" doc:"The most steps between two probes. Default 100."`
 }
 
 const (
-	defaultInterval = 50
+	defaultInterval = 100
 	window          = 5
 )
 
