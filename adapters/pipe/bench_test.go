@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/estune/estune/adapters/pipe"
-	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/adapters/pipe/command"
 )
 
 const childRole = "ESTUNE_PIPE_BENCH_CHILD"
@@ -26,8 +26,9 @@ func TestMain(m *testing.M) {
 			os.Stdout.WriteString("{}\n")
 		}
 	default:
-		c, _ := recipe.New(recipe.Options{})
-		if err := pipe.NewServer(c, pipe.Options{Terse: role == "terse"}).Serve(os.Stdin, os.Stdout); err != nil {
+		cmd := command.New()
+		cmd.SetArgs([]string{fmt.Sprint("--terse=", role == "terse")})
+		if err := cmd.Execute(); err != nil {
 			panic(err)
 		}
 	}

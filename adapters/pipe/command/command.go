@@ -93,5 +93,5 @@ func (f *flags) serve(cmd *cobra.Command) (err error) {
 	if err != nil {
 		return err
 	}
-	return errors.Join(pipe.NewServer(c, f.options).Serve(cmd.InOrStdin(), cmd.OutOrStdout()), c.Close())
+	return errors.Join(pipe.NewServer(c, f.options).Serve(directly(cmd.InOrStdin(), cmd.OutOrStdout())), c.Close())
 }

@@ -1,0 +1,7 @@
+//go:build !linux
+
+package command
+
+import "io"
+
+func directly(in io.Reader, out io.Writer) (io.Reader, io.Writer) { return in, out }
