@@ -20,7 +20,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded, steady_allocator
+from timing import CLOCKS, Step, alone, batches, cnn, mlp, race, seeded, steady_allocator
 from torch import Tensor, nn
 
 import estune.torch
@@ -41,6 +41,10 @@ def resnet18() -> nn.Module:
 
 
 def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
+    return alone(lambda: _trainer(model, optimizer, variant, steps, size))
+
+
+def _trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
     if variant == "prodigy":
         opt = importlib.import_module("prodigyopt").Prodigy(model.parameters())
     else:

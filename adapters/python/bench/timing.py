@@ -5,11 +5,16 @@ import platform
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from estune.torch import _backward
+
 Step = Callable[[Tensor, Tensor], object]
+_Result = TypeVar("_Result")
+_PLAIN_BACKWARD = torch.autograd.backward
 
 
 def mlp() -> nn.Module:
@@ -38,6 +43,19 @@ def seeded(make: Callable[[], nn.Module]) -> nn.Module:
     return make()
 
 
+def alone(build: Callable[[], Callable[[Tensor, Tensor], _Result]]) -> Callable[[Tensor, Tensor], _Result]:
+    """Build a contestant that pays only for itself. Else every wrapped optimizer would watch its backward passes."""
+    _backward._watchers, _backward._installed, torch.autograd.backward = [], [], _PLAIN_BACKWARD
+    step = build()
+    own = _backward._watchers, _backward._installed, torch.autograd.backward
+
+    def step_alone(x: Tensor, y: Tensor) -> _Result:
+        _backward._watchers, _backward._installed, torch.autograd.backward = own
+        return step(x, y)
+
+    return step_alone
+
+
 def batches(count: int, size: int, shape: tuple[int, ...] = (1, 28, 28)) -> list[tuple[Tensor, Tensor]]:
     """Ten overlapping classes, so that the loss falls and the gradient stays noisy."""
     generator = torch.Generator().manual_seed(1)
@@ -64,7 +82,7 @@ CLOCKS = {"wall": wall_seconds, "cpu": cpu_seconds}
 
 def race(steps: Mapping[str, Step], data: list[tuple[Tensor, Tensor]], count: int, clock: str) -> dict[str, float]:
     """Seconds a step for each contestant, over count steps that they take in turns."""
-    totals, now, turn = dict.fromkeys(steps, 0.0), CLOCKS[clock], max(1, count // 100)
+    totals, now, turn = dict.fromkeys(steps, 0.0), CLOCKS[clock], max(1, count // 20)
     for first in range(0, count, turn):
         for name, step in steps.items():
             start = now()

@@ -21,6 +21,7 @@ OPTIMIZERS = {
     "adamw groups": lambda m: AdamW(groups(m), betas=(0.8, 0.9), eps=0.01, weight_decay=0.1),
     "adam with L2": lambda m: Adam(m.parameters(), weight_decay=0.1),
     "amsgrad": lambda m: Adam(m.parameters(), betas=(0.9, 0.5), amsgrad=True),
+    "adam without memory": lambda m: Adam(m.parameters(), betas=(0.0, 0.0), amsgrad=True),
     "fused": lambda m: AdamW(m.parameters(), fused=True),
 }
 
@@ -186,6 +187,36 @@ def test_per_sample_norms_match_batches_of_one(wire, make, route, optimizer):
     assert wire.lines[0]["part_norm_sq"] == near((each**2 / diagonal_used(opt)).sum() / 12)
     if route == "func":
         torch.testing.assert_close(torch.tensor(wire.lines[0]["sample_grads"]), each)
+
+
+class OneSetting(nn.Conv2d):
+    def forward(self, x):
+        return torch.convolution(x, self.weight, self.bias, [2], [1], [1], False, [0], 1)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("chunk", [1, 1 << 23])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv2d(2, 3, (2, 3), stride=(2, 1), padding=(1, 2), dilation=(1, 2)), (2, 7, 6)),
+        (lambda: nn.Conv2d(3, 2, 3).to(memory_format=torch.channels_last), (3, 6, 5)),
+        (lambda: nn.Conv2d(12, 16, 3, stride=2, padding=1), (12, 3, 4)),
+        (lambda: nn.Conv2d(5, 2, 3, padding="same"), (5, 6, 6)),
+        (lambda: nn.Conv2d(12, 16, 3, groups=2), (12, 3, 3)),
+        (lambda: nn.Conv1d(8, 9, 3, stride=3, dilation=2), (8, 11)),
+        (lambda: nn.Conv3d(1, 2, 2, padding=(0, 1, 2)), (1, 3, 4, 5)),
+        (lambda: OneSetting(2, 3, 3), (2, 5, 5)),
+    ],
+)
+def test_every_route_to_a_convolutions_norms(wire, monkeypatch, make, shape, chunk, optimizer):
+    monkeypatch.setattr("estune.torch._convolutions._CHUNK_ELEMENTS", chunk)
+    wire.forced = {"measure": ["noise", "metric"], "step_size": 0.01}
+    model, x = make(), torch.randn(5, *shape)
+    y, opt = torch.randn_like(model(x)), tuned(model, optimizer, batch_size=5, sample_norms=5)
+    each = torch.stack([gradient(model, x[i : i + 1], y[i : i + 1]) for i in range(5)])
+    one_step(model, opt, x, y)
+    assert wire.lines[0]["part_norm_sq"] == near((each**2 / diagonal_used(opt)).sum() / 5)
 
 
 def test_norms_of_some_samples_stand_for_all(wire):

@@ -76,7 +76,9 @@ class Mixed(nn.Module):
         return torch.cat(gathered.chunk(3, dim=1)[:2], dim=1).max(dim=1, keepdim=True).values
 
 
-def test_a_loop_without_a_closure_gets_the_closures_probes(wire):
+@pytest.mark.parametrize("recomputed", [0, 3, 8, 13, 17, 20])
+def test_a_loop_without_a_closure_gets_the_closures_probes(wire, monkeypatch, recomputed):
+    monkeypatch.setattr("estune.torch._tape.Tape._recomputed_operations", lambda _: recomputed)
     wire.forced = {"measure": EVERYTHING, "step_size": 0.01}
     lines = []
     for closure in True, False:
@@ -91,6 +93,18 @@ def test_a_loop_without_a_closure_gets_the_closures_probes(wire):
     assert "probe" in lines[1][-1]
     assert_same_lines(*lines, tolerance=1e-7)
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_a_replay_makes_room_for_the_gradient_of_a_huge_tensor(wire):
+    wire.forced = {"measure": ["probe"], "step_size": 1e-5}
+    layers = [nn.Linear(4, 1024), *(nn.Tanh() for _ in range(6)), nn.Linear(1024, 512), nn.Linear(512, 1)]
+    model = nn.Sequential(*layers)
+    opt = tuned(model)
+    train(model, opt, 2, size=512)
+    with torch.profiler.profile() as profile:
+        train(model, opt, [2], size=512)
+    tanhs = [event for event in profile.events() if event.name == "aten::tanh"]
+    assert 2 * 6 < len(tanhs) <= 2 * 6 + 3 and "probe" in wire.lines[-1]
 
 
 class Reversed(torch.autograd.Function):

@@ -46,7 +46,7 @@ def watch(watcher: Watcher) -> Callable[[], object]:
 
 def _unwatch(reference: "weakref.ref[Watcher]") -> None:
     _watchers[:] = [other for other in _watchers if other is not reference]
-    if not _watchers and torch.autograd.backward is _installed[0]:  # Else another library has wrapped the wrapper.
+    if not _watchers and [torch.autograd.backward] == _installed:  # Else another library has wrapped the wrapper.
         torch.autograd.backward = _installed.pop().__wrapped__  # type: ignore[attr-defined]
 
 

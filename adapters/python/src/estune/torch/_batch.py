@@ -36,7 +36,7 @@ class Batch:
     """Each pass's gradient, or each sample's share of it, squared and divided by its number of samples."""
     samples: Squares
     """Each sample's own gradient, squared."""
-    losses: list[Tensor | None] = field(default_factory=list)
+    losses: list[Tensor | float | None] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """The samples of each pass: 0 for one that went over the samples of the pass before."""
     squared_passes: int = 0

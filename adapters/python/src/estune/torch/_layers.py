@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from estune.torch._batch import Squares
+from estune.torch._convolutions import add_kernel_squares
 from estune.torch._vectors import real
 
 _CASTS = ("ToCopyBackward0", "TBackward0")
@@ -98,12 +99,14 @@ def hook_layers(layers: Sequence[Layer], squares: Squares, samples: int, limit: 
 def _add(layer: Layer, squares: Squares, stride: int, output_grads: Sequence[Tensor | None]) -> None:
     if (all_errors := output_grads[0]) is None:
         return
-    inputs, errors = getattr(layer.node, layer.saved_input).detach(), all_errors.detach()
+    inputs, errors = getattr(layer.node, layer.saved_input), all_errors
+    if torch.is_grad_enabled():  # The pass has create_graph.
+        inputs, errors = inputs.detach(), errors.detach()
     if stride > 1:
         inputs, errors = inputs[::stride], errors[::stride]
     inputs, errors, share = real(inputs), real(errors), all_errors.shape[0] / errors.shape[0]
     if errors.dim() > 2:
-        squares.add(layer.weight, _kernel_grads(layer, inputs, errors), share)
+        add_kernel_squares(squares, layer.node, layer.weight, inputs, errors, share)
         errors = errors.flatten(2).sum(2)
     elif squares.by_element:
         squares.add_sum(layer.weight, errors.square().T @ inputs.square(), share)
@@ -112,20 +115,3 @@ def _add(layer: Layer, squares: Squares, stride: int, output_grads: Sequence[Ten
         squares.add(layer.weight, vector_norm(inputs, dim=1).mul_(errors), share)
     if layer.bias is not None:
         squares.add(layer.bias, errors, share)
-
-
-def _kernel_grads(layer: Layer, inputs: Tensor, errors: Tensor) -> Tensor:
-    """One convolution in which every sample is a group of its own gives all the samples' gradients."""
-    node, count, shape = layer.node, len(inputs), layer.weight.shape
-    kernels = inputs.new_empty(1).expand(count * shape[0], *shape[1:])
-    settings = node._saved_stride, node._saved_padding, node._saved_dilation, False, node._saved_output_padding
-    grads: Tensor = torch.ops.aten.convolution_backward(
-        errors.flatten(0, 1)[None],
-        inputs.flatten(0, 1)[None],
-        kernels,
-        None,
-        *settings,
-        count * node._saved_groups,
-        (False, True, False),
-    )[1]
-    return grads.reshape(count, *shape)

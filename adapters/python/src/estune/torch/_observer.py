@@ -71,6 +71,8 @@ class Observer:
             sums.add("overflow", overflow)
             sums.add("scale", scale)
         found = sums.fetch()
+        if not (self._update.is_adam or self._update.has_ratios):
+            found["metric"] = found["grad"]
         found["scale"] = factor = found.get("scale") or 1.0
         found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
         found["samples"], found["probes"] = sum(batch.sizes), probe is not None
@@ -98,11 +100,12 @@ class Observer:
 
     def _reduce_norms(self, sums: Sums) -> None:
         update = self._update
+        has_ratios = not update.is_adam and update.has_ratios
         for block in self._recorder.layout.blocks:
-            if (norm := block.grad_norm_sq()) is not None:
-                sums.add("grad", norm)
-                if not update.is_adam:
-                    sums.add("metric", norm, update.ratios[block.group])
+            for term in block.grad_norm_sq():
+                sums.add("grad", term)
+                if has_ratios:
+                    sums.add("metric", term, update.ratios[block.group])
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure
@@ -113,7 +116,8 @@ class Observer:
             diagonal = None
             if self._update.is_adam:
                 grad = block.flat(grads)
-                diagonal = self._update.diagonal(block, grad)
+                diagonal, factor = self._update.diagonal(block, grad)
+                ratio /= factor
                 sums.add("metric", block.inner(grad, grad, diagonal), ratio)
             if "distance" in measure:
                 sums.add("distance", block.length_sq(block.moved(self.origin), diagonal), 1 / ratio)

@@ -178,7 +178,8 @@ class Recorder:
         self.end_backward()
         is_new = not batch.losses or (self._settings.micro_batches and not batch.is_retained)
         batch.sizes.append(self._sizes.take() if is_new else 0)
-        batch.losses.append(None if loss is None else loss.detach().clone())
+        # The loop may yet change the loss in place, and reading it would wait for a device.
+        batch.losses.append(None if loss is None else loss.item() if loss.is_cpu else loss.detach().clone())
         batch.loss_scale, batch.is_retained = self._scale, retained
         if self.probe or self.edits_gradients:
             with torch.no_grad():
@@ -190,8 +191,7 @@ class Recorder:
 
     def _measure_pass(self, loss: Tensor | None, retained: bool) -> None:
         self.layout.follow(self._optimizer.param_groups)
-        norms = (block.grad_norm_sq() for block in self.layout.blocks)
-        self.batch.raw_norm_sq = [norm for norm in norms if norm is not None]
+        self.batch.raw_norm_sq = [term for block in self.layout.blocks for term in block.grad_norm_sq()]
         if self.probe is None:
             return
         if self._tape:

@@ -5,8 +5,10 @@ they run. After the backward pass has freed its memory they are run again, from 
 user's code runs twice, and the weights and buffers are never touched.
 """
 
+import bisect
 import contextlib
 import functools
+import itertools
 import re
 import threading
 import weakref
@@ -17,15 +19,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils.checkpoint import checkpoint
 
 from estune.torch._isolation import RandomState
-from estune.torch._vectors import Vector
+from estune.torch._vectors import HUGE, Vector
 
 # A forward pass that no backward pass follows must not be kept for ever.
 _MAX_OPERATIONS = 100_000
 _MAX_HELD_BYTES = 2 << 30
 # Small constants are copied: batch norm updates its statistics in place without raising their version.
 _MAX_COPIED = 1 << 16
+# The results that a replay recomputes, in copies of the weights. Not all would have been kept, and the last still are.
+_RECOMPUTED_COPIES = 4
 _RANDOM = re.compile("dropout|rrelu|attention|lstm|gru|rnn|gumbel|fractional|normal|uniform|bernoulli")
 _IN_PLACE = re.compile("[^_]_$|^__(setitem|iadd|isub|imul|itruediv|idiv|ipow)__$")
 
@@ -53,6 +58,23 @@ class _Operation:
     autocast: tuple[str, torch.dtype] | None
     randomness: RandomState | None
     writes: list[int | None] = field(default_factory=list)
+    result_bytes: int = 0
+
+    def repeat(self, values: Mapping[int, Tensor]) -> Any:
+        def value_of(item: _Slot | _Constant) -> Tensor:
+            if isinstance(item, _Slot):
+                return values[item.index]
+            if item.tensor._version != item.version:
+                raise TapeError("it overwrites an input before the backward pass")
+            return item.tensor
+
+        args, kwargs = _mapped(self.arguments, value_of)
+        if _traits(getattr(self.function, "__name__", ""))[1] and not args[0].requires_grad:
+            args = (args[0].clone(), *args[1:])
+        if self.randomness:
+            self.randomness.restore()
+        with torch.autocast(*self.autocast, cache_enabled=False) if self.autocast else contextlib.nullcontext():
+            return _outcome(self.function, args, self.function(*args, **kwargs))
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
@@ -165,6 +187,8 @@ class Tape:
         for tensor in outputs:
             operation.writes.append(self._slot_count if tensor.requires_grad else None)
             if tensor.requires_grad:
+                if self._slot_of(tensor) is None and not tensor._is_view():
+                    operation.result_bytes += tensor.numel() * tensor.element_size()
                 self._slots[id(tensor)] = (weakref.ref(tensor), self._slot_count)
                 self._slot_count += 1
         self._operations.append(operation)
@@ -184,7 +208,7 @@ class Tape:
         randomness = RandomState(self._devices)
         try:
             with torch.enable_grad(), torch.autocast(self._device_type, enabled=False):
-                again = self._replay(dict(enumerate(leaves)), goal)
+                again = self._replay(leaves, goal)
                 grads = torch.autograd.grad(again, leaves, allow_unused=True)
         except RuntimeError as error:
             raise TapeError(f"running its forward pass again failed: {error}") from error
@@ -192,32 +216,33 @@ class Tape:
             randomness.restore()
         return again.detach(), {p: grad for p, grad in zip(self._params, grads, strict=True) if grad is not None}
 
-    def _replay(self, values: dict[int, Tensor], goal: int) -> Tensor:
-        def value_of(item: _Slot | _Constant) -> Tensor:
-            if isinstance(item, _Slot):
-                return values[item.index]
-            if item.tensor._version != item.version:
-                raise TapeError("it overwrites an input before the backward pass")
-            return item.tensor
-
+    def _replay(self, leaves: Sequence[Tensor], goal: int) -> Tensor:
         last_read = {slot: at for at, operation in enumerate(self._operations) for slot in operation.reads}
         last_read[goal] = len(self._operations)
-        for at, operation in enumerate(self._operations):
-            args, kwargs = _mapped(operation.arguments, value_of)
-            if _traits(getattr(operation.function, "__name__", ""))[1] and not args[0].requires_grad:
-                args = (args[0].clone(), *args[1:])
-            if operation.randomness:
-                operation.randomness.restore()
-            autocast = operation.autocast
-            with torch.autocast(*autocast, cache_enabled=False) if autocast else contextlib.nullcontext():
-                result = _outcome(operation.function, args, operation.function(*args, **kwargs))
-            for slot, tensor in zip(operation.writes, _tensors(result), strict=True):
-                if slot in last_read:
-                    values[slot] = tensor
-            for slot in operation.reads:
-                if last_read[slot] == at:
-                    values.pop(slot, None)
-        return values[goal]
+
+        def run(values: dict[int, Tensor], places: range) -> dict[int, Tensor]:
+            for at in places:
+                operation = self._operations[at]
+                for slot, tensor in zip(operation.writes, _tensors(operation.repeat(values)), strict=True):
+                    if slot in last_read:
+                        values[slot] = tensor
+                for slot in operation.reads:
+                    if last_read[slot] == at:
+                        values.pop(slot, None)
+            return values
+
+        def start() -> dict[int, Tensor]:
+            return run(dict(enumerate(leaves)), range(cut))
+
+        cut = self._recomputed_operations()
+        values = checkpoint(start, use_reentrant=False, preserve_rng_state=False) if cut else start()
+        return run(values, range(cut, len(self._operations)))[goal]
+
+    def _recomputed_operations(self) -> int:
+        """How many first operations keep no activations, to make room for the gradient that the real pass has left."""
+        held = sum(p.numel() * p.element_size() for p in self._params if p.numel() >= HUGE)
+        totals = list(itertools.accumulate(operation.result_bytes for operation in self._operations))
+        return bisect.bisect_left(totals, min(_RECOMPUTED_COPIES * held, totals[-1] / 2)) if held and totals else 0
 
 
 _UNSEEN = "part of its forward pass is compiled, scripted, a custom autograd function or outside any training module"

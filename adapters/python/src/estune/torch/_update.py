@@ -1,5 +1,6 @@
 """What the wrapped optimizer does with a gradient, in the chain's terms."""
 
+import math
 from typing import Any
 
 import torch
@@ -21,20 +22,25 @@ class Update:
         self.is_adam = not isinstance(optimizer, SGD)
         self.own_step_size = 0.0
         self.ratios: list[float] = []
+        self.has_ratios = False
         self.sign = 1.0
 
     def follow(self) -> None:
         """Read the settings, which a scheduler may have changed."""
         groups = self._optimizer.param_groups
+        self.sign = -1.0 if groups[0]["maximize"] else 1.0
+        if len(groups) == 1:
+            self.own_step_size, self.ratios, self.has_ratios = float(groups[0]["lr"]), [1.0], False
+            return
         rates = [float(group["lr"]) for group in groups]
         self.own_step_size = max(rates)
         if self.own_step_size == 0:  # A schedule that starts or ends at 0 still knows its ratios.
             rates = [float(group.get("initial_lr", 0)) for group in groups]
         top = max(rates)
         self.ratios = [rate / top if top else 1.0 for rate in rates]
-        if len(groups) > 1 and len({bool(group["maximize"]) for group in groups}) > 1:
+        self.has_ratios = min(self.ratios) < 1
+        if len({bool(group["maximize"]) for group in groups}) > 1:
             raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
-        self.sign = -1.0 if groups[0]["maximize"] else 1.0
 
     def describe(self) -> dict[str, Any]:
         """The optimizer field of a line. Where groups differ in momentum, that with the largest rate counts."""
@@ -47,30 +53,33 @@ class Update:
             description = {name: float(group[name]) for name in ("momentum", "dampening") if group[name]}
         if group["nesterov"]:
             description["nesterov"] = True
-        if min(self.ratios) < 1:
+        if self.has_ratios:
             description["preconditioned"] = True
         return description
 
-    def diagonal(self, block: Block, grad: Tensor) -> Tensor:
-        """Adam's P = √v̂ + ε as it will be once grad has entered it. The optimizer's state stays as it is."""
+    def diagonal(self, block: Block, grad: Tensor) -> tuple[Tensor, float]:
+        """Adam's P = √v̂ + ε as it will be once grad has entered it. The optimizer's state stays as it is.
+
+        P is the tensor times the number, which takes up the factors that would each cost a pass.
+        """
         group, states = self._optimizer.param_groups[block.group], self._optimizer.state
         beta = float(group["betas"][1])
         if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW)):
             grad = grad.add(block.join(block.params), alpha=self.sign * group["weight_decay"])
         known = {p: states[p] for p in block.params if states.get(p)}
         second = block.flat({p: state["exp_avg_sq"] for p, state in known.items()})
-        second = torch.mul(second, beta, out=block.scratch.flat("diagonal", second))
-        second.addcmul_(grad, grad, value=1 - beta)
+        second, factor = (second, beta) if beta >= 0.5 else (second * beta, 1.0)
+        second = torch.addcmul(second, grad, grad, value=(1 - beta) / factor, out=block.scratch.flat("diagonal", grad))
         if group["amsgrad"]:
-            second = second.maximum(block.flat({p: state["max_exp_avg_sq"] for p, state in known.items()}))
+            second = second.maximum(block.flat({p: state["max_exp_avg_sq"] for p, state in known.items()}) / factor)
         steps = [known[p]["step"] if p in known else torch.zeros(()) for p in block.params]
         if all(step.is_cpu for step in steps) and len(counts := {step.item() for step in steps}) == 1:
-            second.mul_(1 / (1 - beta ** (counts.pop() + 1)))
+            factor /= 1 - beta ** (counts.pop() + 1)
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
             sizes = [p.numel() * (1 + p.is_complex()) for p in block.params]
             corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
             torch._foreach_div_(second.split(sizes), corrections.unbind())
-        return second.sqrt_().add_(group["eps"])
+        return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
     def apply(self, step_size: float) -> None:
         """Take the step. The groups keep the user's rates, from which schedulers compute the next."""

@@ -13,6 +13,7 @@ Vector = dict[Tensor, Tensor]
 
 # Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
 _CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
+_CPU_FEW = 6  # For a single sum, joining so few tensors costs more calls than it saves.
 HUGE = 1 << 19
 """A parameter of this many elements is a block of its own on every device."""
 _flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
@@ -33,7 +34,7 @@ def norm_sq(tensor: Tensor) -> Tensor:
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     flat = tensor if tensor.dtype in _EXACT else real(tensor)
-    if flat.dim() != 1:
+    if flat.ndim != 1:
         flat = flat.ravel()
     return flat.dot(flat)
 
@@ -100,11 +101,12 @@ class Block:
     def length_sq(self, move: Tensor, diagonal: Tensor | None) -> Tensor:
         return move.dot(move if diagonal is None else torch.mul(move, diagonal, out=self.scratch.flat("term", move)))
 
-    def grad_norm_sq(self) -> Tensor | None:
+    def grad_norm_sq(self) -> list[Tensor]:
+        """The terms of ‖g‖²."""
         grads = [grad for p in self.params if (grad := p.grad) is not None]
-        if len(grads) < 2:
-            return norm_sq(grads[0]) if grads else None
-        return norm_sq(_flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads]))
+        if len(grads) > 1 and (len(grads) > _CPU_FEW or not grads[0].is_cpu):
+            grads = [_flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
+        return [norm_sq(grad) for grad in grads]
 
 
 class Layout:
