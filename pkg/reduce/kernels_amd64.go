@@ -11,26 +11,24 @@ var hasAVX2 = archsimd.X86.AVX2() && archsimd.X86.FMA()
 
 type vector = archsimd.Float64x4
 
-func isFloat32[T Float]() bool { return unsafe.Sizeof(T(0)) == 4 }
+// load and store check no bounds: each kernel cuts its slices to one length before its loop. They call no other generic
+// function, which would leave a check of its dictionary in the loop.
 
-// at is the address of s[j], unchecked: each kernel cuts its slices to one length before its loop.
-func at[T Float](s []T, j int) unsafe.Pointer {
-	return unsafe.Add(unsafe.Pointer(unsafe.SliceData(s)), uintptr(j)*unsafe.Sizeof(T(0)))
+func load[T Float](s []T, j int) vector {
+	p := unsafe.Add(unsafe.Pointer(unsafe.SliceData(s)), uintptr(j)*unsafe.Sizeof(T(0)))
+	if unsafe.Sizeof(T(0)) == 4 {
+		return archsimd.LoadFloat32x4Array((*[lanes]float32)(p)).ConvertToFloat64()
+	}
+	return archsimd.LoadFloat64x4Array((*[lanes]float64)(p))
 }
 
-func load[T Float](p unsafe.Pointer) vector {
-	if isFloat32[T]() {
-		return archsimd.LoadFloat32x4Array((*[4]float32)(p)).ConvertToFloat64()
+func store[T Float](s []T, j int, v vector) {
+	p := unsafe.Add(unsafe.Pointer(unsafe.SliceData(s)), uintptr(j)*unsafe.Sizeof(T(0)))
+	if unsafe.Sizeof(T(0)) == 4 {
+		v.ConvertToFloat32().StoreArray((*[lanes]float32)(p))
+	} else {
+		v.StoreArray((*[lanes]float64)(p))
 	}
-	return archsimd.LoadFloat64x4Array((*[4]float64)(p))
-}
-
-// mulAdd is a·b + c. The product of two float32 values is exact in float64, so only there does fusing change nothing.
-func mulAdd[T Float](a, b, c vector) vector {
-	if isFloat32[T]() {
-		return a.MulAdd(b, c)
-	}
-	return a.Mul(b).Add(c)
 }
 
 // join ends a kernel: scalar code runs slowly until the upper halves of the vector registers are cleared.
@@ -41,43 +39,69 @@ func join(v vector) float64 {
 	return joinLanes(&l)
 }
 
+// joinFour ends a kernel that has four sums.
+func joinFour(sums *[4]float64, a, b, c, d vector) {
+	// Each pair holds (lane 0 + lane 1) of two sums in its low half, and (lane 2 + lane 3) in its high half.
+	first, second := a.ConcatAddPairsGrouped(b), c.ConcatAddPairsGrouped(d)
+	first.GetLo().Add(first.GetHi()).Store(sums[:2])
+	second.GetLo().Add(second.GetHi()).Store(sums[2:])
+	archsimd.ClearAVXUpperBits()
+}
+
 func addRow[T Float](sum []float64, row []T, weight float64) float64 {
 	if !hasAVX2 {
 		return addRowPortable(sum, row, weight)
 	}
 	sum = sum[:len(row)]
-	w, whole := archsimd.BroadcastFloat64x4(weight), len(row)&^(lanes-1)
-	var norm vector
-	for j := 0; j < whole; j += lanes {
-		x, s := load[T](at(row, j)), (*[lanes]float64)(at(sum, j))
-		x.Mul(w).Add(archsimd.LoadFloat64x4Array(s)).StoreArray(s)
-		norm = norm.Add(x.Mul(x))
+	w, q := archsimd.BroadcastFloat64x4(weight), quarter(len(row))
+	r0, r1, r2, r3 := row, row[q:], row[2*q:], row[3*q:]
+	s0, s1, s2, s3 := sum, sum[q:], sum[2*q:], sum[3*q:]
+	var n0, n1, n2, n3 vector
+	for j := 0; j < q; j += lanes {
+		x0, x1, x2, x3 := load(r0, j), load(r1, j), load(r2, j), load(r3, j)
+		store(s0, j, x0.Mul(w).Add(load(s0, j)))
+		store(s1, j, x1.Mul(w).Add(load(s1, j)))
+		store(s2, j, x2.Mul(w).Add(load(s2, j)))
+		store(s3, j, x3.Mul(w).Add(load(s3, j)))
+		n0, n1, n2, n3 = n0.Add(x0.Mul(x0)), n1.Add(x1.Mul(x1)), n2.Add(x2.Mul(x2)), n3.Add(x3.Mul(x3))
 	}
-	return join(norm) + addRest(sum, row, weight, whole)
+	var norms [4]float64
+	joinFour(&norms, n0, n1, n2, n3)
+	return joinLanes(&norms) + addRest(sum, row, weight, 4*q)
 }
 
-func addFourRows[T Float](sum []float64, rows *[4][]T, weights, norms *[4]float64) {
-	if !hasAVX2 {
-		addFourRowsPortable(sum, rows, weights, norms)
-		return
-	}
-	r0, r1, r2, r3 := rows[0][:len(sum)], rows[1][:len(sum)], rows[2][:len(sum)], rows[3][:len(sum)]
+// addFourRows32 is the loop of addFourRows over a width of whole lanes. It is in assembly because the compiler has only
+// the multiply-add that overwrites a factor, and the copies cost a quarter of the speed. Fusing changes no result, as
+// the product of two float32 values is exact in float64.
+//
+//go:noescape
+func addFourRows32(sum *float64, rows *[4][]float32, width int, weights, norms *[4]float64)
+
+func addFourRows64(sum []float64, rows *[4][]float64, weights, norms *[4]float64) {
+	r0, r1, r2, r3 := rows[0], rows[1], rows[2], rows[3]
 	w0, w1 := archsimd.BroadcastFloat64x4(weights[0]), archsimd.BroadcastFloat64x4(weights[1])
 	w2, w3 := archsimd.BroadcastFloat64x4(weights[2]), archsimd.BroadcastFloat64x4(weights[3])
 	var n0, n1, n2, n3 vector
-	whole := len(sum) &^ (lanes - 1)
-	for j := 0; j < whole; j += lanes {
-		x0, x1, x2, x3 := load[T](at(r0, j)), load[T](at(r1, j)), load[T](at(r2, j)), load[T](at(r3, j))
-		n0, n1, n2, n3 = mulAdd[T](x0, x0, n0), mulAdd[T](x1, x1, n1), mulAdd[T](x2, x2, n2), mulAdd[T](x3, x3, n3)
-		s := (*[lanes]float64)(at(sum, j))
-		total := mulAdd[T](x1, w1, mulAdd[T](x0, w0, archsimd.LoadFloat64x4Array(s)))
-		mulAdd[T](x3, w3, mulAdd[T](x2, w2, total)).StoreArray(s)
+	for j := 0; j < len(sum); j += lanes {
+		x0, x1, x2, x3 := load(r0, j), load(r1, j), load(r2, j), load(r3, j)
+		n0, n1, n2, n3 = n0.Add(x0.Mul(x0)), n1.Add(x1.Mul(x1)), n2.Add(x2.Mul(x2)), n3.Add(x3.Mul(x3))
+		store(sum, j, load(sum, j).Add(x0.Mul(w0)).Add(x1.Mul(w1)).Add(x2.Mul(w2)).Add(x3.Mul(w3)))
 	}
-	// Each pair holds (lane 0 + lane 1) of two rows in its low half, and (lane 2 + lane 3) in its high half.
-	first, second := n0.ConcatAddPairsGrouped(n1), n2.ConcatAddPairsGrouped(n3)
-	first.GetLo().Add(first.GetHi()).Store(norms[:2])
-	second.GetLo().Add(second.GetHi()).Store(norms[2:])
-	archsimd.ClearAVXUpperBits()
+	joinFour(norms, n0, n1, n2, n3)
+}
+
+// addFourRows takes rows that are as long as sum.
+func addFourRows[T Float](sum []float64, rows *[4][]T, weights, norms *[4]float64) {
+	whole := len(sum) &^ (lanes - 1)
+	switch {
+	case !hasAVX2:
+		addFourRowsPortable(sum, rows, weights, norms)
+		return
+	case unsafe.Sizeof(T(0)) == 4:
+		addFourRows32(unsafe.SliceData(sum), (*[4][]float32)(unsafe.Pointer(rows)), whole, weights, norms)
+	default:
+		addFourRows64(sum[:whole], (*[4][]float64)(unsafe.Pointer(rows)), weights, norms)
+	}
 	if whole < len(sum) {
 		for i, row := range rows {
 			norms[i] += addRest(sum, row, weights[i], whole)
@@ -91,8 +115,8 @@ func addSquares[T Float](squares []float64, row []T, weight float64) {
 		squares, whole = squares[:len(row)], len(row)&^(lanes-1)
 		w := archsimd.BroadcastFloat64x4(weight)
 		for j := 0; j < whole; j += lanes {
-			x, s := load[T](at(row, j)), (*[lanes]float64)(at(squares, j))
-			x.Mul(x).Mul(w).Add(archsimd.LoadFloat64x4Array(s)).StoreArray(s)
+			x := load(row, j)
+			store(squares, j, x.Mul(x).Mul(w).Add(load(squares, j)))
 		}
 		archsimd.ClearAVXUpperBits()
 	}
@@ -107,12 +131,8 @@ func scale[T Float](dst []T, sum []float64, factor float64) float64 {
 	f, whole := archsimd.BroadcastFloat64x4(factor), len(sum)&^(lanes-1)
 	var norm vector
 	for j := 0; j < whole; j += lanes {
-		x := load[float64](at(sum, j)).Mul(f)
-		if isFloat32[T]() {
-			x.ConvertToFloat32().StoreArray((*[lanes]float32)(at(dst, j)))
-		} else {
-			x.StoreArray((*[lanes]float64)(at(dst, j)))
-		}
+		x := load(sum, j).Mul(f)
+		store(dst, j, x)
 		norm = norm.Add(x.Mul(x))
 	}
 	return join(norm) + scaleRest(dst, sum, factor, whole)
@@ -122,11 +142,14 @@ func normSq[T Float](x []T) float64 {
 	if !hasAVX2 {
 		return normSqPortable(x)
 	}
-	whole := len(x) &^ (lanes - 1)
-	var norm vector
-	for j := 0; j < whole; j += lanes {
-		v := load[T](at(x, j))
-		norm = norm.Add(v.Mul(v))
+	q := quarter(len(x))
+	r0, r1, r2, r3 := x, x[q:], x[2*q:], x[3*q:]
+	var n0, n1, n2, n3 vector
+	for j := 0; j < q; j += lanes {
+		x0, x1, x2, x3 := load(r0, j), load(r1, j), load(r2, j), load(r3, j)
+		n0, n1, n2, n3 = n0.Add(x0.Mul(x0)), n1.Add(x1.Mul(x1)), n2.Add(x2.Mul(x2)), n3.Add(x3.Mul(x3))
 	}
-	return join(norm) + normSqRest(x[whole:])
+	var norms [4]float64
+	joinFour(&norms, n0, n1, n2, n3)
+	return joinLanes(&norms) + normSqRest(x[4*q:])
 }

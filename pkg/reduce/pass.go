@@ -1,10 +1,6 @@
 package reduce
 
-import (
-	"runtime"
-	"sync"
-	"sync/atomic"
-)
+import "runtime"
 
 const (
 	// tileWidth is how many columns are summed at a time: their sums stay in the cache while the rows stream by.
@@ -33,7 +29,7 @@ type pass[T Float] struct {
 	// scratch holds a tile for each thread. A batch that comes all at once is summed there and never in memory.
 	scratch []float64
 	results []taskResult
-	next    atomic.Int64
+	crew    *crew
 }
 
 type taskResult struct{ partNormSq, meanNormSq float64 }
@@ -45,7 +41,10 @@ func (p *pass[T]) run() (partNormSq, meanNormSq float64) {
 			p.do(task, 0)
 		}
 	} else {
-		p.runThreads(threads)
+		if p.crew == nil {
+			p.crew = new(crew)
+		}
+		p.crew.run(len(p.results), threads, p.do)
 	}
 	for _, r := range p.results {
 		partNormSq, meanNormSq = partNormSq+r.partNormSq, meanNormSq+r.meanNormSq
@@ -83,21 +82,6 @@ func (p *pass[T]) plan() (threads int) {
 }
 
 func (p *pass[T]) inScratch() bool { return p.fresh && p.mean != nil && p.bands == 1 }
-
-func (p *pass[T]) runThreads(threads int) {
-	work := func(thread int) {
-		for task := int(p.next.Add(1)) - 1; task < len(p.results); task = int(p.next.Add(1)) - 1 {
-			p.do(task, thread)
-		}
-	}
-	p.next.Store(0)
-	var others sync.WaitGroup
-	for thread := 1; thread < threads; thread++ {
-		others.Go(func() { work(thread) })
-	}
-	work(0)
-	others.Wait()
-}
 
 func (p *pass[T]) sumsOf(band int) (sum, squares []float64) {
 	if band == 0 {
@@ -153,17 +137,17 @@ func (p *pass[T]) addRows(sum, squares []float64, column, first, end int) (normS
 			addSquares(squares, rows[slot], factor/float64(p.Samples))
 		}
 	}
-	quarter := (end - first) / len(rows)
-	for row := first; row < first+quarter; row++ {
+	stream := (end - first) / len(rows)
+	for row := first; row < first+stream; row++ {
 		for slot := range rows {
-			take(slot, row+slot*quarter)
+			take(slot, row+slot*stream)
 		}
 		addFourRows(sum, &rows, &weights, &norms)
 		for slot := range rows {
-			addSquare(slot, row+slot*quarter)
+			addSquare(slot, row+slot*stream)
 		}
 	}
-	for row := first + len(rows)*quarter; row < end; row++ {
+	for row := first + len(rows)*stream; row < end; row++ {
 		take(0, row)
 		norms[0] = addRow(sum, rows[0], weights[0])
 		addSquare(0, row)

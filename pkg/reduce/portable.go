@@ -7,8 +7,22 @@ const lanes = 4
 
 func joinLanes(l *[lanes]float64) float64 { return (l[0] + l[1]) + (l[2] + l[3]) }
 
+// quarter is the length of four equal runs of whole lanes. A lone row is cut into those, so that no sum waits for the
+// one before.
+func quarter(width int) int { return width / (4 * lanes) * lanes }
+
 // addRowPortable does sum += weight·row and returns ‖row‖².
 func addRowPortable[T Float](sum []float64, row []T, weight float64) float64 {
+	var norms [4]float64
+	q := quarter(len(row))
+	for i := range norms {
+		norms[i] = addRun(sum[i*q:], row[i*q:][:q], weight)
+	}
+	return joinLanes(&norms) + addRest(sum, row, weight, 4*q)
+}
+
+// addRun is addRow in one run of lanes.
+func addRun[T Float](sum []float64, row []T, weight float64) float64 {
 	var a, b, c, d float64
 	sum = sum[:len(row)]
 	j := 0
@@ -34,7 +48,7 @@ func addRest[T Float](sum []float64, row []T, weight float64, j int) (normSq flo
 
 func addFourRowsPortable[T Float](sum []float64, rows *[4][]T, weights, norms *[4]float64) {
 	for i, row := range rows {
-		norms[i] = addRowPortable(sum, row, weights[i])
+		norms[i] = addRun(sum, row, weights[i])
 	}
 }
 
@@ -69,12 +83,17 @@ func scaleRest[T Float](dst []T, sum []float64, factor float64, j int) (normSq f
 
 // normSqPortable returns ‖x‖².
 func normSqPortable[T Float](x []T) float64 {
-	var a, b, c, d float64
-	for ; len(x) >= lanes; x = x[lanes:] {
-		x0, x1, x2, x3 := float64(x[0]), float64(x[1]), float64(x[2]), float64(x[3])
-		a, b, c, d = a+float64(x0*x0), b+float64(x1*x1), c+float64(x2*x2), d+float64(x3*x3)
+	var norms [4]float64
+	q := quarter(len(x))
+	for i := range norms {
+		var a, b, c, d float64
+		for run := x[i*q:][:q]; len(run) >= lanes; run = run[lanes:] {
+			x0, x1, x2, x3 := float64(run[0]), float64(run[1]), float64(run[2]), float64(run[3])
+			a, b, c, d = a+float64(x0*x0), b+float64(x1*x1), c+float64(x2*x2), d+float64(x3*x3)
+		}
+		norms[i] = (a + b) + (c + d)
 	}
-	return (a + b) + (c + d) + normSqRest(x)
+	return joinLanes(&norms) + normSqRest(x[4*q:])
 }
 
 func normSqRest[T Float](x []T) (normSq float64) {
