@@ -30,18 +30,15 @@ func (t *Trainer) apply(rate float64, keep bool) {
 	if t.latest != nil {
 		latest = *t.latest
 	}
-	before := t.programs.run(programKey{"updating", set, [2]any{keep, latest.afterUpdateKey}}, args,
-		func(scope *model.Scope, g *graph.Graph, args []*graph.Node) (before []*graph.Node) {
-			if keep {
-				before = copies(set, g)
-			}
-			t.updateGraph(scope, set, args[:len(set.weights)], args[len(set.weights)], latest.afterUpdate)
-			return before
-		})
 	if keep {
-		set.put(previous, before)
+		t.copyWeights(set, previous)
 		t.state.Previous.set = set
 	}
+	t.programs.run(programKey{"updating", set, latest.afterUpdateKey}, args,
+		func(scope *model.Scope, _ *graph.Graph, args []*graph.Node) []*graph.Node {
+			t.updateGraph(scope, set, args[:len(set.weights)], args[len(set.weights)], latest.afterUpdate)
+			return nil
+		})
 }
 
 func (t *Trainer) updateGraph(scope *model.Scope, set *weightSet, gradients []*graph.Node, rate *graph.Node, after []scopedGraphFn) {

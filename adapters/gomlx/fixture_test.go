@@ -18,12 +18,16 @@ import (
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 
 	estune "github.com/estune/estune/adapters/gomlx"
+	chosen "github.com/estune/estune/adapters/gomlx/backend"
 	"github.com/estune/estune/pkg/chain"
 )
 
-// backend has no workers, which would only spin on graphs this small.
+// backend is the one that GOMLX_BACKEND names. The go backend gets no workers, which would only spin on graphs this small.
 var backend = func() compute.Backend {
-	b, err := gobackend.New("parallelism=0")
+	b, err := chosen.Open()
+	if err == nil && b.String() == "go" {
+		b, err = gobackend.New("parallelism=0")
+	}
 	if err != nil {
 		panic(err)
 	}
@@ -250,6 +254,15 @@ func run(t testing.TB, trainer *estune.Trainer, ds train.Dataset, steps int) {
 // wantSameVariables compares, bit for bit, every variable of want outside the given scopes.
 func wantSameVariables(t *testing.T, got, want *model.Store, except ...string) {
 	t.Helper()
+	wantNearVariables(t, got, want, 0, except...)
+}
+
+func wantNearVariables(t *testing.T, got, want *model.Store, tolerance float64, except ...string) {
+	t.Helper()
+	same := (*tensors.Tensor).Equal
+	if tolerance > 0 {
+		same = func(a, b *tensors.Tensor) bool { return a.InDelta(b, tolerance) }
+	}
 variables:
 	for v := range want.IterVariables() {
 		for _, scope := range except {
@@ -257,7 +270,7 @@ variables:
 				continue variables
 			}
 		}
-		if other := got.GetVariable(v.Path()); other == nil || !other.MustValue().Equal(v.MustValue()) {
+		if other := got.GetVariable(v.Path()); other == nil || !same(other.MustValue(), v.MustValue()) {
 			t.Errorf("%s differs", v.Path())
 		}
 	}

@@ -18,7 +18,10 @@ func (t *Trainer) observe() chain.Observation {
 		probe: pending.Probing, squares: pending.Parts > 1 || ofSamples.noise,
 	}
 	wanted.metric = t.rule.form.Preconditioned && (wanted != sumsWanted{} || asked.Has(chain.MeasureMetric))
-	sums := t.sum(set, wanted)
+	sums := t.batch.sums
+	if sums == nil || wanted != (sumsWanted{}) {
+		sums = t.sum(set, wanted)
+	}
 
 	o := chain.Observation{
 		Loss: pending.LossSum / float64(pending.Samples), BatchSize: pending.Samples, NonFinite: pending.NonFinite,
@@ -71,14 +74,15 @@ func (t *Trainer) keepOrigin(set *weightSet) {
 	}
 	set = t.weights.set(paths)
 	t.state.Origin.set = t.weights.union(t.state.Origin.set, set)
-	set.put(origin, t.programs.run(programKey{name: "copying", set: set}, nil,
-		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node { return copies(set, g) }))
+	t.copyWeights(set, origin)
 }
 
-func copies(set *weightSet, g *graph.Graph) []*graph.Node {
-	values := make([]*graph.Node, len(set.weights))
-	for i, w := range set.weights {
-		values[i] = graph.Identity(w.NodeValue(g))
-	}
-	return values
+func (t *Trainer) copyWeights(set *weightSet, into slot) {
+	set.put(into, t.programs.run(programKey{name: "copying", set: set}, nil,
+		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) (values []*graph.Node) {
+			for _, w := range set.weights {
+				values = append(values, graph.Identity(w.NodeValue(g)))
+			}
+			return values
+		}))
 }

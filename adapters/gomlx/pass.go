@@ -21,7 +21,13 @@ type variant struct {
 	samples samplesWanted
 }
 
-// pass describes one of the train.Trainer's graphs. Its results are the gradients of set, and then those of samples.
+// executor is one of the train.Trainer's, for training.
+type executor struct {
+	*model.Exec
+	isCaught bool
+}
+
+// pass describes one of the train.Trainer's graphs. Its results are the gradients of set, those of samples, and sums.
 type pass struct {
 	set *weightSet
 	// samples is what the graph measures of the single samples, and limits why it could not measure more.
@@ -99,14 +105,16 @@ func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node
 	for i, w := range p.set.weights {
 		values[i] = w.NodeValue(g)
 	}
-	for i, result := range t.gradientsGraph(p, loss, values) {
+	results, rate := t.gradientsGraph(p, loss, values), t.rule.ownRate(scope, loss)
+	for i, result := range results {
 		if i < len(values) {
 			optimizer.TraceNaNInGradients(scope, p.set.weights[i].Variable, result)
 		}
-		graph.Identity(result).SetLogged(resultMark)
+		results[i] = graph.Identity(result)
+		results[i].SetLogged(resultMark)
 	}
+	passSumsGraph(loss, rate, results[:len(values)]).SetLogged(resultMark)
 	keepStatisticsFinite(scope, loss)
-	rate := t.rule.ownRate(scope, loss)
 	scope.Store().VariableWithValue(ownRatePath, shapes.CastAsDType(0, rate.DType())).SetTrainable(false).SetNodeValue(graph.Identity(rate))
 	p.deferAfterUpdate(scope.Store(), g)
 	return p
@@ -181,24 +189,24 @@ func (t *Trainer) attach(exec *model.Exec, kind train.GraphType) {
 		return
 	}
 	t.programs.devices = exec.DeviceAssignment()
-	if _, ok := t.unhooked[t.batch.variant]; ok {
+	if t.executors[t.batch.variant] != nil {
 		// ResetComputationGraphs was called, so the model or the optimizer's parameters may have changed.
-		clear(t.unhooked)
+		clear(t.executors)
 		clear(t.passes)
 		t.programs.reset()
 		t.state.Pending.Probing = false
 	}
-	t.unhooked[t.batch.variant] = exec
+	t.executors[t.batch.variant] = &executor{Exec: exec}
 }
 
 // catchResults has the executor hand a pass's results over. It waits for the first graph so as to come before any
 // logger of the program's: gomlx's NaN logger drops nodes that are not its own.
 func (t *Trainer) catchResults() {
-	exec := t.unhooked[t.batch.variant]
-	if exec == nil {
+	exec := t.executors[t.batch.variant]
+	if exec == nil || exec.isCaught {
 		return
 	}
-	t.unhooked[t.batch.variant] = nil
+	exec.isCaught = true
 	next := exec.GetNodeLogger()
 	exec.SetNodeLogger(func(g *graph.Graph, messages []string, values []*tensors.Tensor, nodes []graph.NodeId) {
 		var otherMessages []string
@@ -211,7 +219,7 @@ func (t *Trainer) catchResults() {
 			}
 			otherMessages, otherValues, otherNodes = append(otherMessages, message), append(otherValues, values[i]), append(otherNodes, nodes[i])
 		}
-		if next != nil && len(otherMessages) > 0 {
+		if next != nil && len(otherMessages) > 0 && t.batch.rehearsal == nil {
 			next(g, otherMessages, otherValues, otherNodes)
 		}
 	})

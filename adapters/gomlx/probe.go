@@ -1,38 +1,97 @@
 package gomlx
 
 import (
-	"github.com/gomlx/gomlx/core/autodiff"
+	"errors"
+	"slices"
+
+	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
 )
 
+// rehearsal is a run of the train.Trainer's graph that is to leave no trace.
+type rehearsal struct {
+	inputs []shapes.Shape
+	// changed are the variables that the graph changes, and values what they held before it.
+	changed []*model.Variable
+	values  []*tensors.Tensor
+}
+
 // probe returns the batch's gradient at the weights before the last update. It changes no variable, so the step that
 // follows has the same dropout masks, and the batch-norm averages see the batch once.
+//
+// It runs the step's own graph: on XLA, compiling the model a second time can cost more than all the probes of a run.
 func (t *Trainer) probe(batch train.Batch) []*tensors.Tensor {
-	set, spec, inputs := t.state.Previous.set, t.batch.draw.Spec, len(batch.Inputs)
+	set, r := t.state.Previous.set, &rehearsal{}
+	set.swap(previous)
+	t.batch.rehearsal = r
+	defer func() {
+		for i, value := range r.values {
+			must(r.changed[i].SetValue(value))
+		}
+		set.swap(previous)
+		t.batch.rehearsal, t.batch.pass, t.batch.results = nil, nil, nil
+	}()
+	metrics, err := t.rehearse(batch)
+	must(err)
+	free(metrics)
+	t.batch.checkResults()
+	gradients := t.batch.results[:len(t.batch.pass.set.weights)]
+	free(t.batch.results[len(gradients):])
+	return gradients
+}
+
+func (t *Trainer) rehearse(batch train.Batch) ([]*tensors.Tensor, error) {
+	r := t.batch.rehearsal
 	var args []any
-	for _, values := range [][]*tensors.Tensor{batch.Inputs, batch.Labels} {
-		for _, value := range values {
-			args = append(args, value)
+	for _, value := range slices.Concat(batch.Inputs, batch.Labels) {
+		args, r.inputs = append(args, value), append(r.inputs, value.Shape())
+	}
+	if e := t.executors[t.batch.variant]; e != nil && t.rememberChanged(e.Exec) {
+		return e.Call(args...)
+	}
+	// Only a step makes a new executor, and it frees its batch. A handler added now comes after the program's own.
+	t.OnExecCreation(func(exec *model.Exec, _ train.GraphType) {
+		if t.batch.rehearsal == r {
+			t.rememberChanged(exec)
+		}
+	})
+	batch.Inputs, batch.Labels = clones(batch.Inputs), clones(batch.Labels)
+	return t.Trainer.TrainStep(batch)
+}
+
+// rememberChanged is false if the executor has been reset.
+func (t *Trainer) rememberChanged(exec *model.Exec) bool {
+	r := t.batch.rehearsal
+	g, err := exec.Compile(r.inputs...)
+	if errors.Is(err, model.ErrExecFinalized) {
+		return false
+	}
+	must(err)
+	var paths string
+	for v := range t.Store().IterVariables() {
+		if v.ChangedInGraph(g) {
+			r.changed, paths = append(r.changed, v), paths+v.Path()+"\n"
 		}
 	}
-	key := programKey{"probe", set, [2]any{spec, inputs}}
-	return t.programs.run(key, args, func(scope *model.Scope, g *graph.Graph, args []*graph.Node) []*graph.Node {
-		earlier := make([]*graph.Node, len(set.weights))
-		for i, w := range set.weights {
-			earlier[i] = w.node(previous, g)
-			w.SetNodeValue(earlier[i])
-		}
-		scope.SetTraining(g, true)
-		predictions := t.modelFn(scope, spec, args[:inputs])
-		if t.lossFn != nil {
-			train.AddMainLoss(t.lossFn(args[inputs:], predictions))
-		}
-		for v, before := range changedVariables(scope.Store(), g) {
-			v.SetNodeValue(before)
-		}
-		return autodiff.Gradient(train.TotalLoss(g), earlier...)
-	})
+	r.values = t.programs.run(programKey{name: "remembering", variant: paths}, nil,
+		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) (values []*graph.Node) {
+			for _, v := range r.changed {
+				values = append(values, graph.Identity(v.NodeValue(g)))
+			}
+			return values
+		})
+	return true
+}
+
+func clones(values []*tensors.Tensor) []*tensors.Tensor {
+	copies := make([]*tensors.Tensor, len(values))
+	for i, value := range values {
+		var err error
+		copies[i], err = value.LocalClone()
+		must(err)
+	}
+	return copies
 }

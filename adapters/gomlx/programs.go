@@ -10,8 +10,8 @@ import (
 	"github.com/gomlx/gomlx/support/exceptions"
 )
 
-// programs compiles and runs the graphs that the adapter adds to the trainer's. Only the probe's holds the model, so
-// a change in what is measured compiles quickly.
+// programs compiles and runs the graphs that the adapter adds to the trainer's. None holds the model, so a change in
+// what is measured compiles quickly.
 type programs struct {
 	backend compute.Backend
 	store   *model.Store
@@ -77,7 +77,7 @@ func (p *programs) discard(set *weightSet, kept ...slot) {
 			}
 		}
 	}
-	if len(values) == 0 || !p.backend.HasSharedBuffers() {
+	if len(values) == 0 || !isGo(p.backend) {
 		free(values)
 		return
 	}
@@ -93,6 +93,8 @@ func (p *programs) reset() {
 	}
 	p.execs = nil
 }
+
+func isGo(backend compute.Backend) bool { return backend.String() == "go" }
 
 func must(err error) {
 	if err != nil {

@@ -21,9 +21,18 @@ type flight struct {
 	empty   bool
 	variant variant
 	// probed are the gradients at the previous weights, if a probe is being taken.
-	probed  []*tensors.Tensor
-	pass    *pass
-	results []*tensors.Tensor
+	probed    []*tensors.Tensor
+	rehearsal *rehearsal
+	pass      *pass
+	results   []*tensors.Tensor
+	// sums are the pass's own, which is all that most steps need.
+	sums *sums
+}
+
+func (f *flight) checkResults() {
+	if f.pass == nil {
+		panic(errors.New("the gradients did not arrive: the node logger of one of the trainer's executors was replaced"))
+	}
 }
 
 var (
@@ -52,6 +61,7 @@ func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error
 	if t.inFlight {
 		return batch, false, errUnfinished
 	}
+	t.inFlight = true
 	defer func() { t.inFlight = err == nil }()
 	if err := t.ready(); err != nil {
 		return batch, false, err
@@ -68,10 +78,11 @@ func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error
 	if rows == 0 {
 		return batch, true, batch.Finalize()
 	}
+	batch = t.askOfSamples(batch)
 	if pending.Probing {
 		err = t.guarded(func() { t.batch.probed = t.probe(batch) })
 	}
-	return t.askOfSamples(batch), false, err
+	return batch, false, err
 }
 
 // abandon forgets the batch in flight.
@@ -89,10 +100,11 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 	err := t.guarded(func() {
 		var loss float64
 		if metrics != nil {
-			if t.batch.pass == nil {
-				panic(errors.New("the gradients did not arrive: the node logger of one of the trainer's executors was replaced"))
-			}
-			loss, t.latest = scalar(metrics[0]), t.batch.pass
+			b := &t.batch
+			b.checkResults()
+			last := len(b.results) - 1
+			b.results, b.sums = b.results[:last], readSums(b.results[last])
+			loss, t.latest = b.sums[batchLoss], b.pass
 		}
 		if !chain.IsFinite(loss) {
 			t.zeroMetrics()

@@ -1,14 +1,19 @@
 package gomlx
 
 import (
+	"slices"
+
 	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 )
 
 // The entries of sums, the one small vector that leaves the device in a step. Most are fields of chain.Observation.
 const (
-	ownRate = iota
+	batchLoss = iota
+	ownRate
 	gradNormSq
 	metricGradNormSq
 	distanceSq
@@ -26,23 +31,52 @@ type sums [numSums]float64
 // sumsWanted selects what is summed besides ‖g‖².
 type sumsWanted struct{ metric, distance, weights, squares, probe bool }
 
-func (t *Trainer) sum(set *weightSet, wanted sumsWanted) (result sums) {
-	packed := t.programs.run(programKey{"measuring", set, wanted}, nil,
+func readSums(packed *tensors.Tensor) *sums {
+	var result sums
+	copy(result[:], float64s(packed))
+	must(packed.FinalizeAll())
+	return &result
+}
+
+// totals are sums in a graph.
+type totals []*graph.Node
+
+func newTotals(count int, like *graph.Node) totals {
+	return slices.Repeat(totals{graph.ZerosLike(precise(like))}, count)
+}
+
+func (t totals) add(entry int, x *graph.Node) { t[entry] = graph.Add(t[entry], widen(x, t[entry])) }
+
+// passSumsGraph makes the first entries, which the train.Trainer's graph yields on every step.
+func passSumsGraph(loss, rate *graph.Node, gradients []*graph.Node) *graph.Node {
+	widest := loss
+	if rate.DType() == dtypes.Float64 {
+		widest = rate
+	}
+	totals := newTotals(gradNormSq+1, widest)
+	totals.add(batchLoss, loss)
+	totals.add(ownRate, rate)
+	for _, gradient := range gradients {
+		totals.add(gradNormSq, dot(precise(gradient), precise(gradient)))
+	}
+	return graph.Stack(totals, 0)
+}
+
+func (t *Trainer) sum(set *weightSet, wanted sumsWanted) *sums {
+	if (wanted.distance || wanted.weights || wanted.probe) && !isGo(t.programs.backend) {
+		// XLA takes longer to compile one more choice than to add these up for a whole run.
+		wanted.distance, wanted.weights = true, wanted.weights || !wanted.probe
+	}
+	return readSums(t.programs.run(programKey{"measuring", set, wanted}, nil,
 		func(scope *model.Scope, g *graph.Graph, _ []*graph.Node) []*graph.Node {
 			return []*graph.Node{t.sumsGraph(scope.Store(), g, set, wanted)}
-		})
-	copy(result[:], float64s(packed[0]))
-	free(packed)
-	return result
+		})[0])
 }
 
 func (t *Trainer) sumsGraph(store *model.Store, g *graph.Graph, set *weightSet, wanted sumsWanted) *graph.Node {
 	rate := store.GetVariable(ownRatePath).SetTrainable(false).NodeValue(g)
-	totals := make([]*graph.Node, numSums)
-	for i := range totals {
-		totals[i] = graph.ZerosLike(precise(rate))
-	}
-	add := func(entry int, x *graph.Node) { totals[entry] = graph.Add(totals[entry], widen(x, totals[entry])) }
+	totals := newTotals(numSums, rate)
+	add := totals.add
 	add(ownRate, rate)
 	for _, w := range set.weights {
 		kept := func(s slot) *graph.Node { return precise(w.node(s, g)) }
@@ -91,6 +125,11 @@ func dot(a, b *graph.Node) *graph.Node { return total(graph.Mul(a, b)) }
 
 // total sums one axis at a time, as a long float32 sum drifts on the go backend.
 func total(x *graph.Node) *graph.Node {
+	if x.Rank() > 1 && !isGo(x.Graph().Backend()) {
+		// XLA sums one value at a time on a CPU, unless the sum is a matrix product. This is up to 15 times as fast.
+		rows := graph.Reshape(x, -1, x.Shape().Dim(-1))
+		x = graph.Einsum("ij,j->i", rows, graph.Ones(x.Graph(), shapes.Make(x.DType(), rows.Shape().Dim(-1))))
+	}
 	for x.Rank() > 0 {
 		x = graph.ReduceSum(x, -1)
 	}

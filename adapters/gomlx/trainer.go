@@ -58,11 +58,10 @@ type Trainer struct {
 	weights  weightIndex
 	programs programs
 	// passes describes each graph that the train.Trainer has built.
-	passes map[graph.GraphId]*pass
-	// unhooked has an entry for each of its training executors, which is nil once its results are being caught.
-	unhooked map[variant]*model.Exec
-	nodes    batchNodes
-	latest   *pass
+	passes    map[graph.GraphId]*pass
+	executors map[variant]*executor
+	nodes     batchNodes
+	latest    *pass
 
 	// inFlight is set from a batch's begin to its finish.
 	inFlight bool
@@ -78,10 +77,10 @@ func NewTrainer[M train.ModelFnCompatible](backend compute.Backend, store *model
 ) *Trainer {
 	t := &Trainer{
 		options: options, modelFn: canonical(modelFn), lossFn: lossFn, chain: options.Chain, accumulate: 1,
-		weights:  newWeightIndex(store),
-		programs: programs{backend: backend, store: store},
-		passes:   map[graph.GraphId]*pass{},
-		unhooked: map[variant]*model.Exec{},
+		weights:   newWeightIndex(store),
+		programs:  programs{backend: backend, store: store},
+		passes:    map[graph.GraphId]*pass{},
+		executors: map[variant]*executor{},
 	}
 	t.Trainer = train.NewTrainer(backend, store, train.ModelFn(t.modelGraph), t.watchedLoss(), interceptor{t, opt}, trainMetrics, evalMetrics)
 	t.WithMaxExecutors(variantsPerSpec * train.DefaultMaxExecutors).OnExecCreation(t.attach)

@@ -92,6 +92,9 @@ func TestAnyNumberOfBatchShapes(t *testing.T) {
 }
 
 func TestDynamicAxes(t *testing.T) {
+	if backend.String() != "go" {
+		t.Skip("only the go backend has dynamic axes")
+	}
 	options, seen := recorded(t, fixedStep(0.05), asking(chain.MeasureNoise))
 	trainer := newTrainer(linear, sgd(), options)
 	trainer.WithInputsDynamicAxes([]string{"batch", ""}).WithLabelsDynamicAxes([]string{"batch", ""})
@@ -233,7 +236,11 @@ func TestGomlxBatchNormIsRefusedWhereItIsWrong(t *testing.T) {
 		return err
 	}
 	wantError(t, build(func(b *norm.BatchNormBuilder) *norm.BatchNormBuilder { return b.UseBackendInference(false) }), "wrong gradients")
-	wantError(t, build(func(b *norm.BatchNormBuilder) *norm.BatchNormBuilder { return b }), "BatchNorm")
+	if err := build(func(b *norm.BatchNormBuilder) *norm.BatchNormBuilder { return b }); backend.String() == "go" {
+		wantError(t, err, "BatchNorm")
+	} else {
+		check(t, err)
+	}
 	check(t, build(func(b *norm.BatchNormBuilder) *norm.BatchNormBuilder {
 		return b.UseBackendInference(false).FrozenAverages(true)
 	}))

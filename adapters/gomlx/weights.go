@@ -98,6 +98,15 @@ func (s *weightSet) put(kept slot, values []*tensors.Tensor) []*tensors.Tensor {
 	return values[len(s.weights):]
 }
 
+// swap exchanges the weights with what a slot holds.
+func (s *weightSet) swap(kept slot) {
+	for _, w := range s.weights {
+		own, other := w.MustValue(), w.kept[kept].MustValue()
+		must(w.SetValuePreservingOld(other))
+		must(w.kept[kept].SetValuePreservingOld(own))
+	}
+}
+
 type weightIndex struct {
 	store  *model.Store
 	byPath map[string]*weight

@@ -9,7 +9,6 @@ import (
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/compute/dtypes"
-	"github.com/gomlx/compute/gobackend"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/autodiff"
 	. "github.com/gomlx/gomlx/core/graph"
@@ -24,6 +23,7 @@ import (
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/loss"
 
+	chosen "github.com/estune/estune/adapters/gomlx/backend"
 	"github.com/estune/estune/adapters/gomlx/models"
 	"github.com/estune/estune/adapters/gomlx/persample"
 )
@@ -33,7 +33,13 @@ const (
 	classes = 5
 )
 
-var backend = gobackend.GetBackend()
+var backend = func() compute.Backend {
+	b, err := chosen.Open()
+	if err != nil {
+		panic(err)
+	}
+	return b
+}()
 
 type modelFn = func(*model.Scope, *Node) *Node
 
