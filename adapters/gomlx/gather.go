@@ -8,15 +8,17 @@ import (
 	"github.com/estune/estune/pkg/chain"
 )
 
-// accumulation describes the batches that have been gathered for the coming update. Their sums are in the slots
-// gradient, probed and squares, where each batch is weighted by its size over FirstSize.
+// accumulation describes the batches that have been gathered for the coming update. In their sums, here and in the
+// slots gradient, probed and squares, each batch is weighted by its size over FirstSize.
 type accumulation struct {
 	Parts     int      `json:"parts"`
 	Samples   int      `json:"samples"`
 	FirstSize int      `json:"first_size"`
 	Weights   savedSet `json:"weights"`
 	// LossSum weights each batch by its size. It leaves out a loss that is not finite, which JSON cannot hold.
-	LossSum   float64 `json:"loss_sum"`
+	LossSum float64 `json:"loss_sum"`
+	// NormSqSum sums their Euclidean squared norms, likewise only those that are finite.
+	NormSqSum float64 `json:"norm_sq_sum"`
 	NonFinite bool    `json:"non_finite"`
 	Probing   bool    `json:"probing"`
 	// Population is that of the batches, if they are dealt from one shuffle.
@@ -24,7 +26,7 @@ type accumulation struct {
 }
 
 // gather adds the batch in flight to the coming update.
-func (t *Trainer) gather(loss float64) {
+func (t *Trainer) gather(loss, normSq float64) {
 	pending, b := &t.state.Pending, &t.batch
 	if b.pass == nil {
 		if t.latest == nil {
@@ -46,7 +48,7 @@ func (t *Trainer) gather(loss float64) {
 			set.put(probed, b.probed)
 		}
 	} else {
-		if pending.Parts == 1 {
+		if pending.Parts == 1 && t.rule.form.Preconditioned {
 			t.squareFirstPart(pending.Weights.set)
 		}
 		t.addPart(set, float64(b.draw.Size)/float64(pending.FirstSize), gradients, b.probed)
@@ -58,8 +60,9 @@ func (t *Trainer) gather(loss float64) {
 	if !b.draw.Independent {
 		pending.Population = b.draw.Population
 	}
-	if chain.IsFinite(loss) {
+	if chain.IsFinite(loss) && chain.IsFinite(normSq) {
 		pending.LossSum += loss * float64(b.draw.Size)
+		pending.NormSqSum += normSq * float64(b.draw.Size) / float64(pending.FirstSize)
 	} else {
 		pending.NonFinite = true
 	}
@@ -73,20 +76,12 @@ func zeros(set *weightSet) []*tensors.Tensor {
 	return values
 }
 
-// square is kept entry by entry only under Adam, whose metric is not known until the whole gradient is.
-func square(form chain.Optimizer, x *graph.Node) *graph.Node {
-	x = precise(x)
-	if form.Preconditioned {
-		return graph.Square(x)
-	}
-	return dot(x, x)
-}
-
+// squareFirstPart starts the squares that Adam needs entry by entry, as its metric is not known until the whole gradient is.
 func (t *Trainer) squareFirstPart(set *weightSet) {
 	set.put(squares, t.programs.run(programKey{name: "squaring", set: set}, nil,
 		func(_ *model.Scope, g *graph.Graph, _ []*graph.Node) (results []*graph.Node) {
 			for _, w := range set.weights {
-				results = append(results, square(t.rule.form, w.node(gradient, g)))
+				results = append(results, graph.Square(precise(w.node(gradient, g))))
 			}
 			return results
 		}))
@@ -97,7 +92,9 @@ func (t *Trainer) addPart(set *weightSet, share float64, gradients, probes []*te
 		if !w.has(gradient) {
 			// The earlier parts, of another task, did not use this weight.
 			w.put(gradient, tensors.FromShape(w.Shape()))
-			t.squareFirstPart(t.weights.set([]string{w.Path()}))
+			if t.rule.form.Preconditioned {
+				t.squareFirstPart(t.weights.set([]string{w.Path()}))
+			}
 		}
 	}
 	args := t.programs.donate(t.programs.donate(nil, gradients...), probes...)
@@ -114,7 +111,9 @@ func (t *Trainer) addPart(set *weightSet, share float64, gradients, probes []*te
 			}
 			for i, w := range set.weights {
 				add(w, gradient, args[i])
-				add(w, squares, square(t.rule.form, args[i]))
+				if t.rule.form.Preconditioned {
+					add(w, squares, graph.Square(precise(args[i])))
+				}
 				if probes != nil {
 					add(w, probed, args[len(set.weights)+i])
 				}

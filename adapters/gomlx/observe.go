@@ -15,11 +15,11 @@ func (t *Trainer) observe() chain.Observation {
 	t.keepOrigin(set)
 	wanted := sumsWanted{
 		distance: asked.Has(chain.MeasureDistance), weights: asked.Has(chain.MeasureWeights),
-		probe: pending.Probing, squares: pending.Parts > 1 || ofSamples.noise,
+		probe: pending.Probing, squares: ofSamples.noise || pending.Parts > 1 && t.rule.form.Preconditioned,
 	}
 	wanted.metric = t.rule.form.Preconditioned && (wanted != sumsWanted{} || asked.Has(chain.MeasureMetric))
 	sums := t.batch.sums
-	if sums == nil || wanted != (sumsWanted{}) {
+	if sums == nil || pending.Parts > 1 || wanted != (sumsWanted{}) {
 		sums = t.sum(set, wanted)
 	}
 
@@ -51,6 +51,8 @@ func (t *Trainer) observe() chain.Observation {
 		o.Parts, o.PartNormSq, o.Population = draw.Size, chain.Known(max(0, sums[squaresSum])), draw.Population
 	case wanted.squares:
 		o.Parts, o.PartNormSq = pending.Parts, chain.Known(sums[squaresSum]*pending.share())
+	case pending.Parts > 1:
+		o.Parts, o.PartNormSq = pending.Parts, chain.Known(pending.NormSqSum*pending.share())
 	}
 	if wanted.probe {
 		o.Probe = chain.Probe{

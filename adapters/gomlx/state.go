@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	stateFormat = 1
+	stateFormat = 2
 	// stateParam is the store's parameter that takes the state into gomlx's checkpoints.
 	stateParam = ownScope + "/state"
 )
@@ -91,8 +91,8 @@ func parseState(data []byte) (saved state, err error) {
 	if err := json.Unmarshal(data, &saved); err != nil {
 		return saved, fmt.Errorf("the saved state is damaged or cut off: %w", err)
 	}
-	if saved.Format != stateFormat {
-		return saved, fmt.Errorf("the saved state has format %d, and this release reads format %d", saved.Format, stateFormat)
+	if saved.Format < 1 || saved.Format > stateFormat {
+		return saved, fmt.Errorf("the saved state has format %d, and this release reads formats 1 to %d", saved.Format, stateFormat)
 	}
 	if p := saved.Pending; min(p.Parts, saved.Asked, saved.Refused, saved.LargestPart) < 0 || p.Parts > 0 && (p.FirstSize < 1 || p.Samples < p.Parts) {
 		return saved, errors.New("the saved state is damaged: a count is out of range")
@@ -183,4 +183,21 @@ func (t *Trainer) resolve() {
 		*pending = accumulation{}
 	}
 	pending.Probing = pending.Probing && pending.Weights.set.claim(probed)
+	if s.Format == 1 && pending.Parts > 0 && !t.rule.form.Preconditioned {
+		t.migrateNormSqSum()
+	}
+}
+
+// migrateNormSqSum finds what format 1 kept in the slot squares, from an update's second part on.
+func (t *Trainer) migrateNormSqSum() {
+	pending := &t.state.Pending
+	entry, wanted := gradNormSq, sumsWanted{}
+	if pending.Parts > 1 {
+		entry, wanted = squaresSum, sumsWanted{squares: true}
+	}
+	if sum := t.sum(pending.Weights.set, wanted)[entry]; chain.IsFinite(sum) {
+		pending.NormSqSum = sum
+	} else {
+		pending.NonFinite = true
+	}
 }

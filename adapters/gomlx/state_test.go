@@ -2,6 +2,8 @@ package gomlx_test
 
 import (
 	"errors"
+	"fmt"
+	"os"
 	"slices"
 	"testing"
 
@@ -71,6 +73,31 @@ func TestResumedRunEqualsTheUnbrokenOne(t *testing.T) {
 	}
 }
 
+// The checkpoints are release 0.1.0's, after one and two of an update's three batches.
+func TestFormat1ResumesInTheMiddleOfAnUpdate(t *testing.T) {
+	momentum := optimizers()["momentum"]
+	unbroken := newTrainer(network, momentum(), growingOptions())
+	run(t, unbroken, stream{}, 10)
+	_, err := unbroken.TrainStep(draw(10, 16).batch())
+	check(t, err)
+	want := unbroken.Chain().Last().Observation
+	for _, stop := range []int{9, 10} {
+		dir := t.TempDir()
+		check(t, os.CopyFS(dir, os.DirFS(fmt.Sprint("testdata/format1/", stop))))
+		resumed, _ := checkpointed(t, dir, momentum(), growingOptions())
+		for i := stop; i <= 10; i++ {
+			_, err := resumed.TrainStep(draw(uint64(i), 16).batch())
+			check(t, err)
+		}
+		got := resumed.Chain().Last().Observation
+		if got.Parts != 3 || resumed.Chain().Steps() != unbroken.Chain().Steps() {
+			t.Fatalf("from step %d: update %d has %d parts", stop, resumed.Chain().Steps(), got.Parts)
+		}
+		near(t, "the parts' norm", got.PartNormSq.Or(0), want.PartNormSq.Or(0), 1e-9)
+		near(t, "the step", resumed.Decision().StepSize, unbroken.Decision().StepSize, 1e-9)
+	}
+}
+
 func TestSaveAndRestoreForOwnCheckpoints(t *testing.T) {
 	adam := optimizers()["adamw"]
 	unbroken, stopped := newTrainer(network, adam(), growingOptions()), newTrainer(network, adam(), growingOptions())
@@ -82,7 +109,7 @@ func TestSaveAndRestoreForOwnCheckpoints(t *testing.T) {
 	resumed := newTrainer(network, adam(), growingOptions())
 	check(t, resumed.Restore(data))
 	wantError(t, resumed.Restore(data[:len(data)/2]), "damaged or cut off")
-	wantError(t, resumed.Restore([]byte(`{"format": 2}`)), "format 2")
+	wantError(t, resumed.Restore([]byte(`{"format": 3}`)), "format 3")
 	for v := range stopped.Store().IterVariables() {
 		value, err := v.MustValue().LocalClone()
 		check(t, err)

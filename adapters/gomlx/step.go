@@ -98,20 +98,20 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 		return errNotWired
 	}
 	err := t.guarded(func() {
-		var loss float64
+		var loss, normSq float64
 		if metrics != nil {
 			b := &t.batch
 			b.checkResults()
 			last := len(b.results) - 1
 			b.results, b.sums = b.results[:last], readSums(b.results[last])
-			loss, t.latest = b.sums[batchLoss], b.pass
+			loss, normSq, t.latest = b.sums[batchLoss], b.sums[gradNormSq], b.pass
 		}
 		if !chain.IsFinite(loss) {
 			t.zeroMetrics()
 		}
 		t.state.LargestPart = max(t.state.LargestPart, t.batch.draw.Size)
 		t.state.Batches, t.state.Seen = t.state.Batches+1, t.state.Seen+int64(t.batch.draw.Size)
-		t.gather(loss)
+		t.gather(loss, normSq)
 		t.countBatch()
 		if t.state.Pending.Parts >= t.partsWanted() {
 			t.update()

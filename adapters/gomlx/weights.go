@@ -25,7 +25,8 @@ const (
 	// gradient gathers the coming update's gradient, and probed that of the same samples at the previous weights.
 	gradient
 	probed
-	// squares gathers the squared gradients of the update's parts: entry by entry under Adam, and else their sum.
+	// squares holds the samples' squared gradients: entry by entry under Adam, which gathers those of an update's parts
+	// here too, and else their sum.
 	squares
 	slots
 )
