@@ -79,7 +79,7 @@ func (s *session) open(saved *checkpoint) error {
 	if err != nil {
 		return err
 	}
-	s.batches, s.savedAt = sampled.New(draws, task.Data.Train.Batch), time.Now()
+	s.batches, s.savedAt = sampled.New(draws, task.uploadedBatch), time.Now()
 	return s.openLog(saved.LogBytes, plan)
 }
 

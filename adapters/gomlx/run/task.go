@@ -7,9 +7,11 @@ import (
 	"io"
 	"math"
 	"path/filepath"
+	"slices"
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/train"
 
 	"github.com/estune/estune/adapters/gomlx/data"
 	"github.com/estune/estune/adapters/gomlx/models"
@@ -78,6 +80,15 @@ func (s *Settings) fillDefaults(set *data.Set, accelerated bool) (err error) {
 // dataChecksum tells whether a run goes on with the data that it began with.
 func (t *Task) dataChecksum() string {
 	return fmt.Sprintf("%08x%08x", t.Data.Train.Checksum(), t.Data.Test.Checksum())
+}
+
+// uploadedBatch has the prefetcher copy a batch to the device, so that the step does not wait for that.
+func (t *Task) uploadedBatch(indices []int, views []uint64) train.Batch {
+	batch := t.Data.Train.Batch(indices, views)
+	for _, value := range slices.Concat(batch.Inputs, batch.Labels) {
+		_ = value.MaterializeOnDevice(t.Backend, false, 0) // The step tries again, and reports the failure.
+	}
+	return batch
 }
 
 // budget is the length of the run in samples.

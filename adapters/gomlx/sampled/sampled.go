@@ -72,7 +72,7 @@ func (d *Dataset) Iter() iter.Seq2[train.Batch, error] {
 		defer func() {
 			close(done)
 			for unused := range ready {
-				_ = unused.batch.Finalize() // only frees host memory
+				_ = unused.batch.Finalize() // nothing waits for it
 			}
 		}()
 		for next := range ready {
