@@ -146,6 +146,19 @@ func BenchmarkOverhead(b *testing.B) {
 	}
 }
 
+// BenchmarkNarrow times a whole run of ResNet-18 at a quarter of its width.
+func BenchmarkNarrow(b *testing.B) {
+	workload{"resnet18", "momentum", models.ResNet18(100, 16), 32, 4000}.race(b, defaultChain)
+}
+
+// BenchmarkWhole times the 40 epochs of ResNet-18 that need a GPU.
+func BenchmarkWhole(b *testing.B) {
+	if backend.String() == "go" {
+		b.Skip("set GOMLX_BACKEND=xla:cuda")
+	}
+	workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 40 * 391}.race(b, defaultChain)
+}
+
 // BenchmarkResNet times ResNet-18, of which a whole run would take hours. A run with a share s of probes costs
 // (1 − s)·step + s·probe.
 func BenchmarkResNet(b *testing.B) {

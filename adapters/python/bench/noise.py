@@ -17,7 +17,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, alone, batches, cnn, mlp, race, seeded, steady_allocator
+from timing import CLOCKS, alone, batches, cnn, deep_cnn, mlp, race, seeded, steady_allocator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -165,5 +165,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "estune.yaml")
         config.write_text("chain: [progress, esfit, regime]\nsettings: {esfit: {interval: 1}}\n")
-        for make in mlp, cnn:
+        for make in mlp, cnn, deep_cnn:
             compare(make)

@@ -1,6 +1,6 @@
 """What the default chain adds to plain PyTorch training, beside what Prodigy adds.
 
-python overhead.py small       whole runs of an MLP and a CNN (needs prodigyopt)
+python overhead.py small       whole runs of two MLPs, a CNN and a transformer (needs prodigyopt)
 python overhead.py resnet      ResNet-18: each kind of step, weighted by how often a 40-epoch run asks for it
 python overhead.py resnet --steps 15640 --batch 128 --device cuda      the whole run
 python overhead.py memory      ResNet-18's peak memory (Linux)
@@ -20,7 +20,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, Step, alone, batches, cnn, mlp, race, seeded, steady_allocator
+from timing import CLOCKS, Step, alone, batches, cnn, mlp, race, seeded, steady_allocator, transformer, wide_mlp
 from torch import Tensor, nn
 
 import estune.torch
@@ -30,14 +30,21 @@ OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "momentum": lambda params: torch.optim.SGD(params, lr=0.01, momentum=0.9),
     "adamw": torch.optim.AdamW,
 }
+SMALL = {make.__name__: make for make in (mlp, cnn, wide_mlp, transformer)}
 FORTY_EPOCHS = 40 * 391
 KINDS = {"bare": [], "norms": ["metric", "distance", "noise"], "probe": ["metric", "distance", "probe"]}
 
 
 def resnet18() -> nn.Module:
-    model: nn.Module = importlib.import_module("torchvision.models").resnet18(num_classes=100)
-    model.conv1, model.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
-    return model
+    """The form for CIFAR, at the width of --width."""
+    block, width = importlib.import_module("torchvision.models.resnet").BasicBlock, args.width
+    layers = [nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+    layers += block(width, width), block(width, width)
+    for _ in range(3):
+        shortcut = nn.Sequential(nn.Conv2d(width, 2 * width, 1, 2, bias=False), nn.BatchNorm2d(2 * width))
+        layers += block(width, 2 * width, 2, shortcut), block(2 * width, 2 * width)
+        width *= 2
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 100))
 
 
 def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
@@ -75,13 +82,13 @@ def replies_through(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Itera
 
 def whole_runs(make: Callable[[], nn.Module], variants: list[str], steps: int, shape: tuple[int, ...]) -> None:
     data = [(x.to(args.device), y.to(args.device)) for x, y in batches(200, args.batch or 128, shape)]
-    for optimizer in OPTIMIZERS:
+    for optimizer in args.optimizer:
         trainer(make().to(args.device), optimizer, "plain", 1, 1)(*data[0])  # The first step loads kernels.
         contestants = {v: trainer(seeded(make).to(args.device), optimizer, v, steps, len(data[0][1])) for v in variants}
         seconds = race(contestants, data, steps, args.clock)
         plain = seconds.pop("plain")
         ratios = "  ".join(f"{v} {s / plain:.3f} ({(s - plain) * 1e6:+.0f} µs)" for v, s in seconds.items())
-        print(f"{make.__name__:8} {optimizer:8} plain {plain * 1e3:.2f} ms  {ratios}", flush=True)
+        print(f"{make.__name__:11} {optimizer:8} plain {plain * 1e3:.2f} ms  {ratios}", flush=True)
 
 
 def shares_of_kinds(optimizer: str) -> dict[str, float]:
@@ -142,7 +149,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["small", "resnet", "memory"])
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--model", choices=["mlp", "cnn"], help="time only this small model")
+    parser.add_argument("--model", choices=SMALL, help="time only this small model")
+    parser.add_argument("--optimizer", choices=OPTIMIZERS, nargs="+", default=list(OPTIMIZERS))
+    parser.add_argument("--width", type=int, default=64, help="of ResNet-18")
     parser.add_argument("--batch", type=int)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
@@ -158,10 +167,10 @@ if __name__ == "__main__":
     elif args.what == "memory":
         memory()
     elif args.what == "small":
-        for model in (m for m in (mlp, cnn) if args.model in (None, m.__name__)):
+        for model in (SMALL[name] for name in SMALL if args.model in (None, name)):
             whole_runs(model, ["plain", "estune", "closure", "prodigy"], args.steps or 2000, (1, 28, 28))
     elif args.steps:
-        whole_runs(resnet18, ["plain", "estune", "closure"], args.steps, (3, 32, 32))
+        whole_runs(resnet18, ["plain", "estune"], args.steps, (3, 32, 32))
     else:
-        for name in OPTIMIZERS:
+        for name in args.optimizer:
             projected_resnet(name)

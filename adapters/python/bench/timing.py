@@ -30,6 +30,26 @@ def cnn() -> nn.Module:
     )
 
 
+def wide_mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(), nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    )
+
+
+def deep_cnn() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in (1, 16), (16, 32), (32, 64), (64, 128):
+        layers += nn.Conv2d(inputs, outputs, 3, 2, 1), nn.ReLU()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
+
+
+def transformer() -> nn.Module:
+    """Seven patches and 52 small tensors."""
+    blocks = (nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(4))
+    patches = nn.Flatten(), nn.Unflatten(1, (7, 112)), nn.Linear(112, 32)
+    return nn.Sequential(*patches, *blocks, nn.Flatten(), nn.Linear(224, 10))
+
+
 def steady_allocator() -> None:
     """Stop glibc from returning freed memory, which by the luck of the heap slows any one contestant by a third."""
     if platform.libc_ver()[0] == "glibc":
