@@ -125,8 +125,8 @@ func dot(a, b *graph.Node) *graph.Node { return total(graph.Mul(a, b)) }
 
 // total sums one axis at a time, as a long float32 sum drifts on the go backend.
 func total(x *graph.Node) *graph.Node {
-	if x.Rank() > 1 && !isGo(x.Graph().Backend()) {
-		// XLA sums one value at a time on a CPU, unless the sum is a matrix product. This is up to 15 times as fast.
+	if on := x.Graph().Backend(); !isGo(on) && on.HasSharedBuffers() && x.Rank() > 1 && x.Shape().Size() > 0 {
+		// On a CPU, XLA sums one value at a time, and a matrix product is up to 15 times as fast.
 		rows := graph.Reshape(x, -1, x.Shape().Dim(-1))
 		x = graph.Einsum("ij,j->i", rows, graph.Ones(x.Graph(), shapes.Make(x.DType(), rows.Shape().Dim(-1))))
 	}

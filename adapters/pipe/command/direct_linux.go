@@ -31,14 +31,17 @@ func directly(in io.Reader, out io.Writer) (io.Reader, io.Writer) {
 }
 
 func (d direct) Read(p []byte) (int, error) {
-	if n := d.try(unix.SYS_READ, unix.POLLIN, p); n > 0 {
+	switch n := d.try(unix.SYS_READ, unix.POLLIN, p); {
+	case n > 0:
 		return n, nil
+	case n == 0 && len(p) > 0:
+		return 0, io.EOF // A terminal says so only once.
 	}
 	return d.file.Read(p)
 }
 
 func (d direct) Write(p []byte) (int, error) {
-	n := d.try(unix.SYS_WRITE, unix.POLLOUT, p[:min(len(p), atomicWrite)])
+	n := max(0, d.try(unix.SYS_WRITE, unix.POLLOUT, p[:min(len(p), atomicWrite)]))
 	if n == len(p) {
 		return n, nil
 	}
@@ -46,7 +49,7 @@ func (d direct) Write(p []byte) (int, error) {
 	return n + rest, err
 }
 
-// try returns 0 after a fault or a long wait, which it leaves to the ordinary call. It waits in ppoll, because that,
+// try returns -1 after a fault or a long wait, which it leaves to the ordinary call. It waits in ppoll, because that,
 // unlike read, returns when the runtime signals that it wants the processor.
 func (d direct) try(call uintptr, event int16, p []byte) int {
 	poll := unix.PollFd{Fd: int32(d.fd), Events: event}
@@ -54,9 +57,9 @@ func (d direct) try(call uintptr, event int16, p []byte) int {
 		ready, _, _ := unix.RawSyscall6(unix.SYS_PPOLL, uintptr(unsafe.Pointer(&poll)), 1, 0, 0, 0, 0)
 		if ready == 1 {
 			n, _, _ := unix.RawSyscall(call, uintptr(d.fd), uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)))
-			return max(0, int(n))
+			return int(n)
 		}
 		runtime.Gosched()
 	}
-	return 0
+	return -1
 }
