@@ -113,7 +113,11 @@ func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node
 		results[i] = graph.Identity(result)
 		results[i].SetLogged(resultMark)
 	}
-	passSumsGraph(loss, rate, results[:len(values)]).SetLogged(resultMark)
+	summed := results[:len(values)]
+	if isGo(g.Backend()) {
+		summed = nil // See takeSums.
+	}
+	passSumsGraph(loss, rate, summed).SetLogged(resultMark)
 	keepStatisticsFinite(scope, loss)
 	scope.Store().VariableWithValue(ownRatePath, shapes.CastAsDType(0, rate.DType())).SetTrainable(false).SetNodeValue(graph.Identity(rate))
 	p.deferAfterUpdate(scope.Store(), g)

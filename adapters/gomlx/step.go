@@ -102,8 +102,7 @@ func (t *Trainer) finish(metrics []*tensors.Tensor) error {
 		if metrics != nil {
 			b := &t.batch
 			b.checkResults()
-			last := len(b.results) - 1
-			b.results, b.sums = b.results[:last], readSums(b.results[last])
+			t.takeSums()
 			loss, normSq, t.latest = b.sums[batchLoss], b.sums[gradNormSq], b.pass
 		}
 		if !chain.IsFinite(loss) {

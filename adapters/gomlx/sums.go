@@ -62,6 +62,26 @@ func passSumsGraph(loss, rate *graph.Node, gradients []*graph.Node) *graph.Node 
 	return graph.Stack(totals, 0)
 }
 
+// takeSums reads the last result of the batch in flight. On the go backend ‖g‖² has a graph of its own, where a call
+// costs little: inside the pass it would raise ResNet-18's peak memory by a fifth.
+func (t *Trainer) takeSums() {
+	b := &t.batch
+	last := len(b.results) - 1
+	b.results, b.sums = b.results[:last], readSums(b.results[last])
+	if !isGo(t.programs.backend) {
+		return
+	}
+	args := make([]any, len(b.pass.set.weights))
+	for i := range args {
+		args[i] = b.results[i]
+	}
+	b.sums[gradNormSq] = readSums(t.programs.run(programKey{name: "norm", set: b.pass.set}, args,
+		func(_ *model.Scope, g *graph.Graph, gradients []*graph.Node) []*graph.Node {
+			zero := graph.ScalarZero(g, gradients[0].DType())
+			return []*graph.Node{passSumsGraph(zero, zero, gradients)}
+		})[0])[gradNormSq]
+}
+
 func (t *Trainer) sum(set *weightSet, wanted sumsWanted) *sums {
 	if (wanted.distance || wanted.weights || wanted.probe) && !isGo(t.programs.backend) {
 		// XLA takes longer to compile one more choice than to add these up for a whole run.
