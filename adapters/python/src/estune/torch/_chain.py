@@ -34,7 +34,7 @@ class Chain:
         self.first_measure = self._share(start).measure
 
     def decide(self, line: Mapping[str, Any]) -> Decision:
-        return self._read(self.ask(line)) if self._ranks.count == 1 else self._share(lambda: self.ask(line))
+        return self._share(lambda: self.ask(line))
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The reply on the first rank, and nothing on the others."""

@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
@@ -99,9 +98,7 @@ def hook_layers(layers: Sequence[Layer], squares: Squares, samples: int, limit: 
 def _add(layer: Layer, squares: Squares, stride: int, output_grads: Sequence[Tensor | None]) -> None:
     if (all_errors := output_grads[0]) is None:
         return
-    inputs, errors = getattr(layer.node, layer.saved_input), all_errors
-    if torch.is_grad_enabled():  # The pass has create_graph.
-        inputs, errors = inputs.detach(), errors.detach()
+    inputs, errors = getattr(layer.node, layer.saved_input).detach(), all_errors.detach()
     if stride > 1:
         inputs, errors = inputs[::stride], errors[::stride]
     inputs, errors, share = real(inputs), real(errors), all_errors.shape[0] / errors.shape[0]

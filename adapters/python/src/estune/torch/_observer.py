@@ -71,8 +71,6 @@ class Observer:
             sums.add("overflow", overflow)
             sums.add("scale", scale)
         found = sums.fetch()
-        if not (self._update.is_adam or self._update.has_ratios):
-            found["metric"] = found["grad"]
         found["scale"] = factor = found.get("scale") or 1.0
         found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
         found["samples"], found["probes"] = sum(batch.sizes), probe is not None
@@ -100,11 +98,10 @@ class Observer:
 
     def _reduce_norms(self, sums: Sums) -> None:
         update = self._update
-        has_ratios = not update.is_adam and update.has_ratios
         for block in self._recorder.layout.blocks:
             for term in block.grad_norm_sq():
                 sums.add("grad", term)
-                if has_ratios:
+                if not update.is_adam:
                     sums.add("metric", term, update.ratios[block.group])
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:

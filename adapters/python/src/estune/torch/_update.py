@@ -22,7 +22,6 @@ class Update:
         self.is_adam = not isinstance(optimizer, SGD)
         self.own_step_size = 0.0
         self.ratios: list[float] = []
-        self.has_ratios = False
         self.sign = 1.0
 
     def follow(self) -> None:
@@ -30,7 +29,7 @@ class Update:
         groups = self._optimizer.param_groups
         self.sign = -1.0 if groups[0]["maximize"] else 1.0
         if len(groups) == 1:
-            self.own_step_size, self.ratios, self.has_ratios = float(groups[0]["lr"]), [1.0], False
+            self.own_step_size, self.ratios = float(groups[0]["lr"]), [1.0]
             return
         rates = [float(group["lr"]) for group in groups]
         self.own_step_size = max(rates)
@@ -38,7 +37,6 @@ class Update:
             rates = [float(group.get("initial_lr", 0)) for group in groups]
         top = max(rates)
         self.ratios = [rate / top if top else 1.0 for rate in rates]
-        self.has_ratios = min(self.ratios) < 1
         if len({bool(group["maximize"]) for group in groups}) > 1:
             raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
 
@@ -53,7 +51,7 @@ class Update:
             description = {name: float(group[name]) for name in ("momentum", "dampening") if group[name]}
         if group["nesterov"]:
             description["nesterov"] = True
-        if self.has_ratios:
+        if min(self.ratios) < 1:
             description["preconditioned"] = True
         return description
 
