@@ -1,6 +1,7 @@
 package gomlx_test
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -95,6 +96,42 @@ func TestFormat1ResumesInTheMiddleOfAnUpdate(t *testing.T) {
 		}
 		near(t, "the parts' norm", got.PartNormSq.Or(0), want.PartNormSq.Or(0), 1e-9)
 		near(t, "the step", resumed.Decision().StepSize, unbroken.Decision().StepSize, 1e-9)
+	}
+}
+
+// The checkpoints are those of the release at 70002df, at each point of an update of three batches. Beside each is the
+// update that the release made next.
+func TestFormat2Resumes(t *testing.T) {
+	for _, name := range []string{"momentum", "adamw"} {
+		for _, stop := range []int{17, 18, 19} {
+			fixture, dir := fmt.Sprint("testdata/format2/", name, "-", stop), t.TempDir()
+			check(t, os.CopyFS(dir, os.DirFS(fixture)))
+			var want struct {
+				Steps       int64
+				Observation chain.Observation
+				StepSize    float64 `json:"step_size"`
+			}
+			data, err := os.ReadFile(fixture + ".next.json")
+			check(t, errors.Join(err, json.Unmarshal(data, &want)))
+
+			resumed, _ := checkpointed(t, dir, optimizers()[name](), growingOptions())
+			for i := stop; i < 20; i++ {
+				step(t, resumed, draw(uint64(i), 16))
+			}
+			got, next := resumed.Chain().Last(), &want.Observation
+			if resumed.Chain().Steps() != want.Steps || got.Observation.Parts != 3 || len(got.Events) > 0 {
+				t.Fatalf("%s: update %d has %d parts and the events %v", fixture, resumed.Chain().Steps(), got.Observation.Parts, got.Events)
+			}
+			near(t, "the loss", got.Observation.Loss, next.Loss, 1e-9)
+			near(t, "the second moment", got.Observation.SecondMoment().Or(0), next.SecondMoment().Or(0), 1e-9)
+			near(t, "the parts' norm", got.Observation.PartNormSq.Or(0), next.PartNormSq.Or(0), 1e-9)
+			near(t, "the distance", got.Observation.DistanceSq.Or(0), next.DistanceSq.Or(0), 1e-9)
+			near(t, "the curvature", got.Observation.Probe.Curvature, next.Probe.Curvature, 1e-9)
+			if ratio := got.Decision.StepSize / want.StepSize; ratio < 0.25 || ratio > 4 {
+				t.Errorf("%s: the step is %g times the release's", fixture, ratio)
+			}
+			run(t, resumed, stream{from: 20}, 10)
+		}
 	}
 }
 

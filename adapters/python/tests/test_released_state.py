@@ -1,0 +1,53 @@
+"""The files in testdata/format1 are what the release at 70002df saved. They are never written again."""
+
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+from support import EVERYTHING, assert_same_lines, batch, stateful, tuned
+from torch.nn.functional import mse_loss
+
+from estune.torch import BatchSampler
+
+FOLDER = Path(__file__).with_name("testdata") / "format1"
+# The optimizer, the mode, and the passes made. A step has two, so an odd number is in mid-accumulation.
+RUNS = [("adamw", "auto", 60), ("adamw", "auto", 61), ("momentum", "auto", 61), ("momentum", "guard", 60)]
+X, Y = batch(0, 96)
+
+
+class Run:
+    def __init__(self, optimizer, mode):
+        self.model, self.sampler = stateful(), BatchSampler(96, 8)
+        self.opt = tuned(self.model, optimizer, mode=mode, sampler=self.sampler, total_steps=150)
+        self.batches = itertools.chain.from_iterable(itertools.repeat(self.sampler))
+
+    def make_passes(self, start, end):
+        for k, indices in zip(range(start, end), self.batches, strict=False):
+            (mse_loss(self.model(X[indices].double()), Y[indices].double()) / 2).backward()
+            if k % 2:
+                torch.nn.utils.clip_grad_norm_(self.model.parameters(), 2.0)
+                self.opt.step()
+                self.opt.zero_grad()
+
+    def loss(self):
+        return mse_loss(self.model.eval()(X.double()), Y.double()).item()
+
+
+@pytest.mark.parametrize(("optimizer", "mode", "passes"), RUNS)
+def test_a_released_state_resumes_and_trains_on(wire, optimizer, mode, passes):
+    saved, run = torch.load(FOLDER / f"{optimizer}-{mode}-{passes}.pt", weights_only=True), Run(optimizer, mode)
+    run.model.load_state_dict(saved["model"])
+    run.opt.load_state_dict(saved["opt"])
+    torch.set_rng_state(saved["random"])
+    assert run.opt.signals().items() >= {name: saved["signals"][name] for name in ("L", "loss_mean")}.items()
+
+    wire.forced = {"measure": EVERYTHING}
+    run.make_passes(passes, 62)
+    assert_same_lines(wire.lines, [saved["next_line"]])
+    assert "probe" in wire.lines[0] and not wire.events("not loaded")
+    assert saved["next_step"] / 4 < run.opt.step_size < 4 * saved["next_step"]
+
+    wire.forced = {}
+    run.make_passes(62, 300)
+    assert run.opt.done and run.loss() < 1.2 * saved["final_loss"]
