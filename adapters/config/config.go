@@ -103,6 +103,7 @@ func (f *File) readChain(chain, without entry) (err error) {
 		f.wiring = without.key
 	}
 	if listed == nil {
+		f.Builtins = nil
 		return nil
 	}
 	for _, e := range f.externals {

@@ -10,10 +10,7 @@ import (
 // apply runs the program's optimizer on the gathered gradient, at the decided rate. It can keep what a probe needs.
 func (t *Trainer) apply(rate float64, keep bool) {
 	set := t.state.Pending.Weights.set
-	if last := t.state.Previous.set; last != nil {
-		t.programs.discard(last, previous, previousGradient)
-		t.state.Previous.set = nil
-	}
+	t.dropPrevious()
 	args := make([]any, 0, len(set.weights)+1)
 	for _, w := range set.weights {
 		grad := w.take(gradient)
@@ -39,6 +36,13 @@ func (t *Trainer) apply(rate float64, keep bool) {
 			t.updateGraph(scope, set, args[:len(set.weights)], args[len(set.weights)], latest.afterUpdate)
 			return nil
 		})
+}
+
+func (t *Trainer) dropPrevious() {
+	if last := t.state.Previous.set; last != nil {
+		t.programs.discard(last, previous, previousGradient)
+		t.state.Previous.set = nil
+	}
 }
 
 func (t *Trainer) updateGraph(scope *model.Scope, set *weightSet, gradients []*graph.Node, rate *graph.Node, after []scopedGraphFn) {

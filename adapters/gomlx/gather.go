@@ -20,7 +20,10 @@ type accumulation struct {
 	// NormSqSum sums their Euclidean squared norms, likewise only those that are finite.
 	NormSqSum float64 `json:"norm_sq_sum"`
 	NonFinite bool    `json:"non_finite"`
-	Probing   bool    `json:"probing"`
+	// KeptLossSum is LossSum at the kept weights, over Compared samples.
+	KeptLossSum float64 `json:"kept_loss_sum,omitzero"`
+	Compared    int     `json:"compared,omitzero"`
+	Probing     bool    `json:"probing"`
 	// Population is that of the batches, if they are dealt from one shuffle.
 	Population int `json:"population"`
 }
@@ -54,6 +57,9 @@ func (t *Trainer) gather(loss, normSq float64) {
 		t.addPart(set, float64(b.draw.Size)/float64(pending.FirstSize), gradients, b.probed)
 	}
 	t.gatherSamples(b.results[len(set.weights):])
+	if kept, ok := b.keptLoss.Get(); ok {
+		pending.KeptLossSum, pending.Compared = pending.KeptLossSum+kept*float64(b.draw.Size), pending.Compared+b.draw.Size
+	}
 	pending.Parts++
 	pending.Samples += b.draw.Size
 	pending.Weights.set = t.weights.union(pending.Weights.set, set)

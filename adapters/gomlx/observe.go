@@ -1,6 +1,8 @@
 package gomlx
 
 import (
+	"math"
+
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/ml/model"
 
@@ -28,6 +30,13 @@ func (t *Trainer) observe() chain.Observation {
 		GradNormSq: sums[gradNormSq], Population: pending.Population,
 		Optimizer: t.rule.form, OwnStepSize: chain.Known(sums[ownRate]),
 		Budget: t.budget(), FixedBatch: t.options.FixedBatch, RefusedBatch: t.state.Refused,
+	}
+	// A checkpoint may have left the copy out. The chain then has another taken.
+	o.CanGoBack, t.state.LostCopy = !t.state.LostCopy, false
+	if pending.Compared > 0 && pending.Compared == pending.Samples {
+		if o.KeptLoss = chain.Known(pending.KeptLossSum / float64(pending.Samples)); pending.NonFinite {
+			o.Loss = math.Inf(1)
+		}
 	}
 	if wanted.metric {
 		o.MetricGradNormSq = chain.Known(sums[metricGradNormSq])

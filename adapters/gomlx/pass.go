@@ -12,6 +12,7 @@ import (
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/metric"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 )
 
@@ -33,6 +34,8 @@ type pass struct {
 	// samples is what the graph measures of the single samples, and limits why it could not measure more.
 	samples samplesWanted
 	limits  sampleLimits
+	// statistics are the paths of the other variables that the model changes, such as batch-norm averages.
+	statistics []string
 	// afterUpdate are the model's train.AddPerStepUpdateGraphFn functions, and afterUpdateKey their scopes.
 	afterUpdate    []scopedGraphFn
 	afterUpdateKey string
@@ -118,7 +121,7 @@ func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node
 		summed = nil // See takeSums.
 	}
 	passSumsGraph(loss, rate, summed).SetLogged(resultMark)
-	keepStatisticsFinite(scope, loss)
+	p.statistics = keepStatisticsFinite(scope, loss)
 	scope.Store().VariableWithValue(ownRatePath, shapes.CastAsDType(0, rate.DType())).SetTrainable(false).SetNodeValue(graph.Identity(rate))
 	p.deferAfterUpdate(scope.Store(), g)
 	return p
@@ -157,8 +160,8 @@ func (p *pass) deferAfterUpdate(store *model.Store, g *graph.Graph) {
 }
 
 // keepStatisticsFinite undoes what the model does to its other variables, such as batch-norm averages, in a step
-// that is not finite.
-func keepStatisticsFinite(scope *model.Scope, loss *graph.Node) {
+// that is not finite. It returns their paths.
+func keepStatisticsFinite(scope *model.Scope, loss *graph.Node) (paths []string) {
 	for v, before := range changedVariables(scope.Store(), loss.Graph()) {
 		if v.Trainable || !v.DType().IsFloat() || strings.HasPrefix(v.Path(), "/"+optimizer.Scope+"/") {
 			continue
@@ -166,7 +169,11 @@ func keepStatisticsFinite(scope *model.Scope, loss *graph.Node) {
 		after := v.NodeValue(loss)
 		finite := graph.LogicalAnd(graph.IsFinite(loss), graph.LogicalAll(graph.IsFinite(after)))
 		v.SetNodeValue(graph.Where(finite, after, before))
+		if !strings.HasPrefix(v.Path(), "/"+metric.Scope+"/") {
+			paths = append(paths, v.Path())
+		}
 	}
+	return paths
 }
 
 // changedVariables yields the variables that g has changed so far, each with the value that it came in with.

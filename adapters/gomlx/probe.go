@@ -9,6 +9,8 @@ import (
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
+
+	"github.com/estune/estune/pkg/chain"
 )
 
 // rehearsal is a run of the train.Trainer's graph that is to leave no trace.
@@ -19,28 +21,49 @@ type rehearsal struct {
 	values  []*tensors.Tensor
 }
 
-// probe returns the batch's gradient at the weights before the last update. It changes no variable, so the step that
-// follows has the same dropout masks, and the batch-norm averages see the batch once.
+// probe returns the batch's gradient at the weights before the last update.
+func (t *Trainer) probe(batch train.Batch) (gradients []*tensors.Tensor) {
+	set := t.state.Previous.set
+	set.swap(previous)
+	defer set.swap(previous)
+	t.withoutTrace(batch, func(b *flight) {
+		gradients = b.results[:len(b.pass.set.weights)]
+		free(b.results[len(gradients):])
+	})
+	return gradients
+}
+
+// keptLoss returns the batch's loss at the kept weights. Like the step's own, it counts as infinite if the gradient is.
+func (t *Trainer) keptLoss(batch train.Batch) (loss float64) {
+	defer t.state.Good.lend(t.Store(), t.state.Origin.set)()
+	t.withoutTrace(batch, func(b *flight) {
+		t.takeSums()
+		free(b.results)
+		if loss = b.sums[batchLoss]; !chain.IsFinite(loss + b.sums[gradNormSq]) {
+			loss = chain.MaxMagnitude
+		}
+	})
+	return loss
+}
+
+// withoutTrace makes a pass and hands its results to take. It changes no variable, so the step that follows has the same
+// dropout masks, and the batch-norm averages see the batch once.
 //
 // It runs the step's own graph: on XLA, compiling the model a second time can cost more than all the probes of a run.
-func (t *Trainer) probe(batch train.Batch) []*tensors.Tensor {
-	set, r := t.state.Previous.set, &rehearsal{}
-	set.swap(previous)
-	t.batch.rehearsal = r
+func (t *Trainer) withoutTrace(batch train.Batch, take func(*flight)) {
+	b, r := &t.batch, &rehearsal{}
+	b.rehearsal = r
 	defer func() {
 		for i, value := range r.values {
 			must(r.changed[i].SetValue(value))
 		}
-		set.swap(previous)
-		t.batch.rehearsal, t.batch.pass, t.batch.results = nil, nil, nil
+		b.rehearsal, b.pass, b.results, b.sums = nil, nil, nil, nil
 	}()
 	metrics, err := t.rehearse(batch)
 	must(err)
 	free(metrics)
-	t.batch.checkResults()
-	gradients := t.batch.results[:len(t.batch.pass.set.weights)]
-	free(t.batch.results[len(gradients):])
-	return gradients
+	b.checkResults()
+	take(b)
 }
 
 func (t *Trainer) rehearse(batch train.Batch) ([]*tensors.Tensor, error) {

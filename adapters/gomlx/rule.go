@@ -22,6 +22,8 @@ type updateRule struct {
 	optimizer    train.OptimizeWithGradients
 	form         chain.Optimizer
 	startingRate func(*model.Scope) float64
+	// scope holds the optimizer's state, if it has any.
+	scope string
 	// decays says that the program's own rate falls as 1/√step.
 	decays bool
 	adam   *adamSettings
@@ -41,7 +43,7 @@ func ruleOf(opt optimizer.Interface) (rule *updateRule, err error) {
 		return ruleOf(*opt)
 	case Momentum:
 		form := chain.Optimizer{Momentum: opt.Beta, Nesterov: opt.Nesterov}
-		return &updateRule{optimizer: opt, form: form, startingRate: opt.startingRate}, opt.validate()
+		return &updateRule{optimizer: opt, form: form, scope: momentumScope, startingRate: opt.startingRate}, opt.validate()
 	}
 	unreadable := exceptions.Try(func() {
 		switch reflect.TypeOf(opt) {
@@ -75,6 +77,7 @@ func adamRule(opt train.OptimizeWithGradients, config reflect.Value) *updateRule
 	}
 	return &updateRule{
 		optimizer: opt,
+		scope:     path.Join("/", config.FieldByName("scopeName").String()),
 		form:      chain.Optimizer{Momentum: beta1, Dampening: beta1, Preconditioned: true},
 		startingRate: func(scope *model.Scope) float64 {
 			if rate >= 0 {

@@ -40,6 +40,9 @@ type state struct {
 	Origin   savedSet     `json:"origin"`
 	Previous savedSet     `json:"previous"`
 	Pending  accumulation `json:"pending"`
+	// Good is the copy to go back to, and LostCopy says that the chain has yet to hear that it is gone.
+	Good     goodCopy `json:"good,omitzero"`
+	LostCopy bool     `json:"lost_copy,omitzero"`
 }
 
 // savedSet is saved as paths, which are looked up only at the next step: the store may be filled after Restore.
@@ -144,7 +147,7 @@ func (t *Trainer) adoptState() {
 }
 
 func (t *Trainer) startAfresh(cause string) {
-	t.chain.Note("state_dropped", "tuning starts afresh, as "+cause)
+	t.chain.Note(chain.EventStateDropped, "tuning starts afresh, as "+cause)
 }
 
 func (t *Trainer) resume(text string) {
@@ -173,7 +176,9 @@ func (t *Trainer) resolve() {
 		}
 		return saved.set != nil
 	}
-	find(&s.Origin, origin)
+	if !find(&s.Origin, origin) || !s.Good.claim(t.Store()) {
+		s.Good, s.LostCopy = nil, s.LostCopy || s.Good != nil
+	}
 	pending.Probing = find(&s.Previous, previous, previousGradient) && pending.Probing
 	if pending.Parts == 0 {
 		return

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/tensors"
@@ -22,6 +23,7 @@ type flight struct {
 	variant variant
 	// probed are the gradients at the previous weights, if a probe is being taken.
 	probed    []*tensors.Tensor
+	keptLoss  chain.Value
 	rehearsal *rehearsal
 	pass      *pass
 	results   []*tensors.Tensor
@@ -81,6 +83,9 @@ func (t *Trainer) begin(batch train.Batch) (_ train.Batch, empty bool, err error
 	batch = t.askOfSamples(batch)
 	if pending.Probing {
 		err = t.guarded(func() { t.batch.probed = t.probe(batch) })
+	}
+	if t.chain.Measure().Has(chain.MeasureKeptLoss) && t.state.Good != nil && t.state.Origin.set != nil && err == nil {
+		err = t.guarded(func() { t.batch.keptLoss = chain.Known(t.keptLoss(batch)) })
 	}
 	return batch, false, err
 }
@@ -154,6 +159,7 @@ func (t *Trainer) update() {
 	must(err)
 	t.decision, t.updated, t.state.Refused = decision, true, 0
 	t.programs.discard(set, probed, squares)
+	t.keepOrGoBack()
 	if decision.Skip {
 		t.programs.discard(set, gradient)
 	} else {
@@ -161,6 +167,21 @@ func (t *Trainer) update() {
 		t.apply(decision.StepSize, decision.Measure.Has(chain.MeasureProbe) || t.needsProbeForNoise(decision.Measure))
 	}
 	*pending = accumulation{}
+}
+
+func (t *Trainer) keepOrGoBack() {
+	switch s := &t.state; {
+	case t.decision.Keep:
+		paths := s.Origin.set.paths
+		for _, p := range t.passes {
+			paths = slices.Concat(paths, p.statistics)
+		}
+		s.Good = keepCopy(t.Store(), slices.Compact(slices.Sorted(slices.Values(paths))), t.rule.scope)
+	case t.decision.GoBack:
+		s.Good.putBack(t.Store(), t.rule.scope)
+		t.dropPrevious()
+		t.zeroMetrics()
+	}
 }
 
 // follow takes up the batch size that the chain asks for. If nothing asks, the decision repeats the size observed,

@@ -180,7 +180,7 @@ func TestATinyStartInBfloat16(t *testing.T) {
 	tr.run(t).wantConverged(t)
 	var early, peak float64
 	for i, step := range tr.steps {
-		if peak = max(peak, step.Decision.StepSize); i < 50 {
+		if peak = max(peak, step.Decision.StepSize); i < 100 {
 			early = peak
 		}
 	}

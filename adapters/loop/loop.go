@@ -36,11 +36,16 @@ type Options[T reduce.Float] struct {
 type Report[T reduce.Float] struct {
 	// Loss is the batch's mean loss.
 	Loss float64
-	// Weights are those at which the gradients were taken. The Tuner never changes them.
+	// Weights are those at which the gradients were taken. The Tuner changes them only if LossAt is set.
 	Weights []T
 	// GradientAt writes to grad, which starts as zeros, this batch's mean gradient at other weights. It is called on a
 	// few steps, to probe the curvature. It must change neither its weights, the model's statistics nor the random state.
 	GradientAt func(grad, weights []T) error
+	// LossAt returns this batch's loss at other weights, under the same rules. It turns on recovery: the Tuner then
+	// keeps a copy of Weights and of State, and writes it back into them if the run collapses.
+	LossAt func(weights []T) (float64, error)
+	// State is all else that goes back with the weights: the optimizer's moments and any running statistics.
+	State [][]T
 	// OwnStepSize is the loop's own learning rate for this step. The guard and monitor modes need it.
 	OwnStepSize chain.Value
 	// LossScale is the factor by which mixed precision has multiplied the gradients, but not Loss. 0 means 1.
@@ -59,8 +64,9 @@ type Report[T reduce.Float] struct {
 	BatchSize int
 }
 
-// Tuner chooses a loop's step size and batch size. It keeps up to five vectors of the weights' size, and one or two
-// more in float64 for gradients that are added one by one. It is not safe for concurrent use.
+// Tuner chooses a loop's step size and batch size. It keeps up to five vectors of the weights' size, one or two
+// more in float64 for gradients that are added one by one, and the copy for recovery.
+// It is not safe for concurrent use.
 type Tuner[T reduce.Float] struct {
 	options Options[T]
 	chain   *chain.Chain
@@ -87,6 +93,8 @@ type kept[T reduce.Float] struct {
 	// Before and OldGrad are the weights and the gradient of the last update, if CanProbe.
 	Before, OldGrad []T
 	CanProbe        bool
+	// Good holds the weights and then each part of Report.State, as they were at the latest Decision.Keep.
+	Good [][]T
 
 	// BatchSize is asked of the coming batch, and FittedBatch is the latest size that the loop has managed.
 	BatchSize, FittedBatch, RefusedBatch int
@@ -155,6 +163,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	o := chain.Observation{
 		Loss: r.Loss, OwnStepSize: r.OwnStepSize, Optimizer: t.options.Optimizer, Budget: t.options.Budget,
 		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, RefusedBatch: t.kept.RefusedBatch,
+		CanGoBack: r.LossAt != nil,
 	}
 	if err := t.check(&r); err != nil {
 		return nil, chain.Decision{}, err
@@ -163,11 +172,15 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	if err != nil {
 		return nil, chain.Decision{}, err
 	}
+	if o.KeptLoss, err = t.keptLoss(&r); err != nil {
+		return nil, chain.Decision{}, err
+	}
 	d, err := t.chain.Step(&o)
 	if err != nil {
 		return nil, chain.Decision{}, err
 	}
 	t.kept.Stopped = t.kept.Stopped || d.Stop
+	t.keepOrGoBack(&r, &d)
 	if !d.Skip {
 		t.keep(r.Weights, grad, &o, &d)
 	}
@@ -189,6 +202,8 @@ func (t *Tuner[T]) check(r *Report[T]) error {
 		return errors.New("the batch has no gradient: add some, or set Report.Samples or Report.Grad")
 	case !hasParts && len(r.Grad) != len(r.Weights):
 		return fmt.Errorf("the gradient has %d values for %d weights", len(r.Grad), len(r.Weights))
+	case r.LossAt != nil && !t.fitsCopy(r):
+		return errors.New("Report.State has other parts or lengths than it had at the first step")
 	case r.Draw != nil && r.SampleWeights != nil:
 		return errors.New("give either Report.Draw, which has weights of its own, or Report.SampleWeights")
 	case r.Draw != nil && hasParts && t.batch.Samples()+len(r.Samples) != len(r.Draw.Indices):

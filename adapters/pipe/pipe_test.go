@@ -42,6 +42,19 @@ func newServer(t testing.TB, options pipe.Options, extra ...chain.Plugin) *pipe.
 	return pipe.NewServer(c, options)
 }
 
+func TestALoopThatCanGoBackIsToldToKeepAndToGoBack(t *testing.T) {
+	lines := slices.Repeat([]string{`{"loss": 1, "batch_size": 2, "grad_norm_sq": 1, "can_go_back": true}`}, 5)
+	lines = append(lines, slices.Repeat([]string{`{"loss": NaN, "batch_size": 2, "non_finite": true, "kept_loss": 1, "can_go_back": true}`}, 7)...)
+	replies := talk(t, newServer(t, pipe.Options{Steps: 100, Terse: true}), lines...)
+	for i, parts := range map[int][]string{0: {`"keep":true`}, 8: {`"kept_loss"`}, 11: {`"go_back":true`, `"skip":true`, `"warning":true`}} {
+		for _, part := range parts {
+			if !strings.Contains(replies[i], part) {
+				t.Errorf("reply %d is %s, with no %s", i, replies[i], part)
+			}
+		}
+	}
+}
+
 func talk(t testing.TB, s *pipe.Server, lines ...string) []string {
 	t.Helper()
 	var out bytes.Buffer

@@ -11,6 +11,11 @@ import (
 
 func (s *Server) replyError(err error) { s.replies.Log().Str("error", err.Error()).Send() }
 
+type replyEvent struct {
+	chain.Event
+	Warning bool `json:"warning,omitzero"`
+}
+
 func (s *Server) replyStep(in *chain.Input) {
 	e := s.replies.Log()
 	if s.options.Terse {
@@ -19,7 +24,11 @@ func (s *Server) replyStep(in *chain.Input) {
 		runlog.StepFields(e.Str("event", runlog.StepEvent(in)), in)
 	}
 	if len(in.Events) > 0 {
-		e.Interface("events", in.Events)
+		events := make([]replyEvent, len(in.Events))
+		for i, event := range in.Events {
+			events[i] = replyEvent{event, event.IsWarning()}
+		}
+		e.Interface("events", events)
 	}
 	e.Send()
 }
@@ -37,6 +46,12 @@ func terseFields(e *zerolog.Event, in *chain.Input) {
 	}
 	if d.Skip {
 		e.Bool("skip", true)
+	}
+	if d.Keep {
+		e.Bool("keep", true)
+	}
+	if d.GoBack {
+		e.Bool("go_back", true)
 	}
 	if d.Stop {
 		e.Bool("stop", true).Str("stop_reason", d.StopReason)

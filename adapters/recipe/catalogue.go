@@ -12,6 +12,7 @@ import (
 	"github.com/estune/estune/plugins/guard"
 	"github.com/estune/estune/plugins/logging"
 	"github.com/estune/estune/plugins/progress"
+	"github.com/estune/estune/plugins/recovery"
 	"github.com/estune/estune/plugins/regime"
 	"github.com/estune/estune/plugins/smoothness"
 	"github.com/estune/estune/plugins/spike"
@@ -53,6 +54,7 @@ var catalogue = []builtin{
 	{stepsize.Name, unlessMonitor, func(o *Options) (chain.Plugin, error) { return stepsize.New(o.Settings.StepSize, o.Mode != Auto) }},
 	{guard.Name, only(Guard), func(*Options) (chain.Plugin, error) { return guard.New(), nil }},
 	{stepcap.Name, always, func(o *Options) (chain.Plugin, error) { return stepcap.New(o.Mode != Monitor), nil }},
+	{recovery.Name, always, func(o *Options) (chain.Plugin, error) { return recovery.New(o.Mode != Monitor), nil }},
 	{logging.Name, func(o *Options) bool { return o.Logger != nil }, newLogging},
 	{
 		tensorboard.Name, func(o *Options) bool { return o.Settings.TensorBoard != tensorboard.Settings{} },

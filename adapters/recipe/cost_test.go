@@ -16,6 +16,7 @@ func stepper(tb testing.TB) (*chain.Chain, func()) {
 	if err != nil {
 		tb.Fatal(err)
 	}
+	c.Warnings = nil
 	random := rand.New(rand.NewPCG(1, 1))
 	var o chain.Observation
 	return c, func() {

@@ -29,7 +29,8 @@ func anyObservation(t *rapid.T, size int, wild bool) chain.Observation {
 	return chain.Observation{
 		Loss: signed(), BatchSize: size, GradNormSq: positive(), MetricGradNormSq: maybe(positive()),
 		Parts: size, PartNormSq: maybe(float64(size) * positive()), DistanceSq: maybe(positive()), WeightNormSq: maybe(positive()),
-		Probe:       chain.Probe{Curvature: signed(), StepNormSq: positive(), Cross: maybe(signed()), DifferenceSq: maybe(positive())},
+		Probe:    chain.Probe{Curvature: signed(), StepNormSq: positive(), Cross: maybe(signed()), DifferenceSq: maybe(positive())},
+		KeptLoss: maybe(signed()), CanGoBack: true,
 		OwnStepSize: chain.Known(rapid.Float64Range(0, math.MaxFloat64).Draw(t, "own")),
 	}
 }
@@ -40,6 +41,7 @@ func TestAnyObservationsGiveASafeDecision(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
+		c.Warnings = nil
 		optimizer := rapid.SampledFrom([]chain.Optimizer{{}, {Momentum: 0.99}, {Momentum: 0.9, Dampening: 0.9, Preconditioned: true}}).Draw(t, "optimizer")
 		first, budget := rapid.IntRange(1, 64).Draw(t, "batch"), rapid.Int64Range(0, 1e6).Draw(t, "budget")
 		size, wildEvery := first, rapid.IntRange(1, 40).Draw(t, "wild every")

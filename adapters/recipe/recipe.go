@@ -35,7 +35,7 @@ type Options struct {
 	Settings Settings
 	// Extra plugins join the built-in ones.
 	Extra []chain.Plugin
-	// Logger receives the run's events, whichever Builtins are named.
+	// Logger receives the run's events, whichever Builtins are named. Without one, trouble goes to standard error.
 	Logger *zerolog.Logger
 }
 
@@ -45,7 +45,11 @@ func New(o Options) (*chain.Chain, error) {
 	if err != nil {
 		return nil, err
 	}
-	return chain.New(plugins...)
+	c, err := chain.New(plugins...)
+	if err == nil && o.Logger != nil {
+		c.Warnings = nil
+	}
+	return c, err
 }
 
 // Plugins builds the plugins of the chain that o describes.

@@ -105,8 +105,12 @@ func (s *session) begin(start *runlog.Start) error {
 			s.tally.note("the run had the plugin %q, which is replayed only if a configuration names its command", name)
 		}
 	}
-	if s.chain, err = file.NewChain(); err != nil || s.logger == nil {
+	if s.chain, err = file.NewChain(); err != nil {
 		return err
+	}
+	// No run is at stake, and the summary names any failure.
+	if s.chain.Warnings = nil; s.logger == nil {
+		return nil
 	}
 	own := *start
 	if own.Chain, err = file.Record(); err != nil {
@@ -136,7 +140,7 @@ func (s *session) step(recorded *runlog.Step) error {
 }
 
 // madeAgain are the notices without a plugin's name that the replay's own chain writes.
-var madeAgain = []string{chain.EventSkip, chain.EventStop, runlog.EventRegimeChange, runlog.EventBatchChange}
+var madeAgain = []string{chain.EventSkip, chain.EventSkipping, chain.EventStop, runlog.EventRegimeChange, runlog.EventBatchChange}
 
 // copyEvent carries over to the new log what the loop wrote, as opposed to its chain.
 func (s *session) copyEvent(r *runlog.Record) error {

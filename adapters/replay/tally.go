@@ -30,6 +30,7 @@ var parts = [...]struct {
 		"measure", func(a, b *chain.Decision) bool { return a.Measure != b.Measure },
 		func(d *chain.Decision) any { return d.Measure.Names() },
 	},
+	{"go_back", func(a, b *chain.Decision) bool { return a.GoBack != b.GoBack }, func(d *chain.Decision) any { return d.GoBack }},
 	{"skip", func(a, b *chain.Decision) bool { return a.Skip != b.Skip }, func(d *chain.Decision) any { return d.Skip }},
 	{"stop", func(a, b *chain.Decision) bool { return a.Stop != b.Stop }, func(d *chain.Decision) any { return d.Stop }},
 }

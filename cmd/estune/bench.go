@@ -6,9 +6,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/estune/estune/adapters/config"
-	"github.com/estune/estune/adapters/gomlx/bench"
 	"github.com/estune/estune/adapters/gomlx/data"
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/bench"
 )
 
 func init() { commands = append(commands, newBenchCommand) }
@@ -16,6 +16,8 @@ func init() { commands = append(commands, newBenchCommand) }
 func newBenchCommand() *cobra.Command {
 	var options bench.Options
 	var images, text, configFile string
+	var generated int
+	var firstSeed uint64
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Compare the default settings with a learning-rate sweep on many small tasks",
@@ -29,6 +31,9 @@ func newBenchCommand() *cobra.Command {
 				inMode := *file
 				inMode.Mode = mode
 				return inMode.Start()
+			}
+			if cmd.Flags().Changed("generated") {
+				return bench.RunGenerated(cmd.Context(), options, firstSeed, generated, cmd.OutOrStdout())
 			}
 			options.Progress = cmd.ErrOrStderr()
 			if options.Images, err = data.Open(cmd.Context(), images, options.Progress); err != nil {
@@ -55,5 +60,10 @@ func newBenchCommand() *cobra.Command {
 	flags.StringVar(&options.Dir, "out", "runs/bench", "folder of results; the sweeps that it has are not run again")
 	flags.BoolVar(&options.Logs, "logs", false, "write the log of each of estune's runs")
 	flags.BoolVar(&options.Export, "export", false, "write the tasks for the PyTorch runner of the peers")
+	flags.IntVar(&generated, "generated", 0, "in place of the tasks, run this many that are drawn at random, and count the ruined runs")
+	flags.Uint64Var(&firstSeed, "first-seed", 1_000_000, "the first seed of the generated tasks; work on a rule with lower ones")
+	for _, other := range []string{"tasks", "seeds", "logs", "export"} {
+		cmd.MarkFlagsMutuallyExclusive("generated", other)
+	}
 	return cmd
 }

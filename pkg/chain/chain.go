@@ -1,11 +1,14 @@
 // Package chain turns a training loop's observations into decisions, by passing each through an ordered set of
-// plugins: screens, monitors, the batch scheduler, the step scheduler, limits and sinks.
+// plugins: screens, monitors, the batch scheduler, the step scheduler, limits, the supervisor
+// and sinks.
 package chain
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
+	"os"
 )
 
 // Decision tells the loop what to do with the gradient that it has just reported, and how to take the next.
@@ -26,6 +29,11 @@ type Decision struct {
 	// Skip tells the loop to leave the weights and the optimizer's state alone. A probe that was asked for still
 	// refers to the last update that was made.
 	Skip bool `json:"skip,omitzero"`
+	// Keep tells a loop that can go back to copy its weights and its optimizer's state before this update, in place of
+	// its last copy.
+	Keep bool `json:"keep,omitzero"`
+	// GoBack comes with Skip, and tells it to put that copy back. The next step has no probe.
+	GoBack bool `json:"go_back,omitzero"`
 	// Stop asks the loop to end the run after this step, and StopReason says why.
 	Stop       bool   `json:"stop,omitzero"`
 	StopReason string `json:"stop_reason,omitzero"`
@@ -39,18 +47,13 @@ func (d Decision) AsksForBatch(o *Observation) bool {
 	return d.BatchReason != "" || d.BatchSize != o.BatchSize
 }
 
-// The chain's own events.
 const (
-	EventSkip         = "skip"
-	EventStop         = "stop"
-	EventPluginFailed = "plugin_failed"
-	// EventUnavailable says, once, what cannot be measured or tuned and why. Plugins and adapters emit it.
-	EventUnavailable = "unavailable"
+	// maxSkips is how many steps in a row may be skipped before the run is given up. Mixed precision needs up to 40 or
+	// so to bring its loss scale down.
+	maxSkips = 100
+	// The user is warned once manySkips have come close together: each update makes up for skipForgiven of one.
+	manySkips, skipForgiven = 25, 0.1
 )
-
-// maxSkips is how many steps in a row may be skipped before the run is given up. Mixed precision needs up to 40 or
-// so to bring its loss scale down.
-const maxSkips = 100
 
 // progress is the chain's own state.
 type progress struct {
@@ -58,6 +61,8 @@ type progress struct {
 	Samples int64     `json:"samples"`
 	Skips   int       `json:"skips"`
 	Last    lastBatch `json:"last"`
+	// RecentSkips counts up to manySkips, and stays there.
+	RecentSkips float64 `json:"recent_skips,omitzero"`
 	// BatchSize is the latest size asked for.
 	BatchSize int     `json:"batch_size"`
 	Measure   Measure `json:"measure"`
@@ -65,6 +70,10 @@ type progress struct {
 
 // Chain is a set of plugins in working order. It is not safe for concurrent use.
 type Chain struct {
+	// Warnings gets a line for each event that is trouble, so that a run with no log is not silent. New sets it to
+	// standard error, and nil turns it off.
+	Warnings io.Writer
+
 	links    []*link
 	progress progress
 	notes    []Event
@@ -78,7 +87,7 @@ func New(plugins ...Plugin) (*Chain, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Chain{links: links}
+	c := &Chain{Warnings: os.Stderr, links: links}
 	for _, l := range links {
 		c.progress.Measure |= l.spec.FirstMeasure.withImplied()
 		for _, s := range l.spec.Provides {
@@ -137,15 +146,10 @@ func (c *Chain) begin(o *Observation) {
 	c.notes = c.notes[:0]
 	own := o.OwnStepSize.Or(0)
 	in.Decision = Decision{StepSize: own, WantedStepSize: own, BatchSize: o.BatchSize}
-	if !o.isFinite() {
-		// What the sinks get must be writable as JSON, and must skip again when it is replayed.
-		in.Observation = Observation{NonFinite: true, BatchSize: o.BatchSize}
+	if in.Observation.sanitize(); in.Observation.NonFinite {
 		in.Noise = NoiseSample{}
 		c.skip("", "the loss or the gradient is not finite (NaN or Inf)")
 		return
-	}
-	if !o.Probe.isFinite() {
-		in.Observation.Probe = Probe{}
 	}
 	in.Noise = estimateNoise(&in.Observation, p.Last)
 }
@@ -159,7 +163,7 @@ func (c *Chain) runFrom(i int) (next int) {
 		}
 	}()
 	for ; i < len(c.links); i++ {
-		if l := c.links[i]; !c.in.Decision.Skip || l.spec.Role == Sink {
+		if l := c.links[i]; !c.in.Decision.Skip || l.spec.Role == Supervisor || l.spec.Role == Sink {
 			c.run(l)
 		}
 	}
@@ -214,17 +218,22 @@ func (c *Chain) apply(l *link, out *Output) {
 	l.stepSize = out.StepSize
 	c.applyStepSize(l, out.Reason)
 	if out.Stop {
-		c.stop(l.spec.Name, out.Reason)
+		c.stop(l.spec.Name, out.Reason, true)
 	}
 	if out.Skip {
 		c.skip(l.spec.Name, out.Reason)
+	}
+	if canGoBack := c.in.Observation.CanGoBack; canGoBack && out.GoBack {
+		c.goBack(l.spec.Name, out.Reason)
+	} else if canGoBack && out.Keep && !d.Skip {
+		d.Keep = true
 	}
 }
 
 func (c *Chain) applyStepSize(l *link, reason string) {
 	d := &c.in.Decision
 	step, ok := l.stepSize.Get()
-	if !ok || (l.spec.Role == Limit && step >= d.StepSize) {
+	if !ok || (l.spec.Role != StepScheduler && step >= d.StepSize) {
 		return
 	}
 	d.StepSize, d.StepRule, d.StepReason = step, l.spec.Name, reason
@@ -235,35 +244,82 @@ func (c *Chain) applyStepSize(l *link, reason string) {
 
 func (c *Chain) skip(plugin, reason string) {
 	p := &c.progress
-	c.in.Decision = Decision{Skip: true, StepRule: plugin, StepReason: reason, BatchSize: p.BatchSize, Measure: p.Measure}
-	if p.BatchSize == 0 {
-		c.in.Decision.BatchSize = c.in.Observation.BatchSize
-	}
+	c.drop(plugin, reason)
 	if p.Skips == 0 {
 		c.in.Events = append(c.in.Events, Event{Name: EventSkip, Plugin: plugin, Message: "the step was skipped: " + reason})
 	}
+	if before := p.RecentSkips; before < manySkips {
+		if p.RecentSkips++; p.RecentSkips >= manySkips {
+			c.in.Events = append(c.in.Events, Event{Name: EventSkipping, Plugin: plugin, Message: "many steps are being skipped: " + reason})
+		}
+	}
 	if p.Skips++; p.Skips >= maxSkips {
-		c.stop(plugin, fmt.Sprintf("%d steps in a row were skipped: %s", p.Skips, reason))
+		c.stop(plugin, fmt.Sprintf("%d steps in a row were skipped: %s", p.Skips, reason), p.Skips == maxSkips)
 	}
 }
 
-func (c *Chain) stop(plugin, reason string) {
+// drop leaves the batch and the requests as they were, but for the costly one that the supervisor renews if it must.
+func (c *Chain) drop(plugin, reason string) {
+	c.in.Decision = Decision{
+		Skip: true, StepRule: plugin, StepReason: reason,
+		BatchSize: cmp.Or(c.progress.BatchSize, c.in.Observation.BatchSize), Measure: c.progress.Measure &^ MeasureKeptLoss,
+	}
+}
+
+func (c *Chain) goBack(plugin, reason string) {
+	d := &c.in.Decision
+	stop, stopReason := d.Stop, d.StopReason
+	c.drop(plugin, reason)
+	d.GoBack, d.Stop, d.StopReason = true, stop, stopReason
+	d.Measure = d.Measure&^MeasureProbe | MeasureMetric
+	c.progress.Skips, c.progress.Last = 0, lastBatch{}
+}
+
+func (c *Chain) stop(plugin, reason string, isNews bool) {
 	c.in.Decision.Stop, c.in.Decision.StopReason = true, reason
-	c.in.Events = append(c.in.Events, Event{Name: EventStop, Plugin: plugin, Message: reason})
+	if isNews {
+		c.in.Events = append(c.in.Events, Event{Name: EventStop, Plugin: plugin, Message: reason})
+	}
 }
 
 func (c *Chain) finish() {
 	d, o := &c.in.Decision, &c.in.Observation
 	o.SampleGrads = nil
+	for _, event := range c.in.Events {
+		if c.Warnings != nil && event.IsTrouble() {
+			fmt.Fprintf(c.Warnings, "estune: step %d: %s\n", c.in.Step+1, event.Message)
+		}
+	}
+	if d.Keep || d.GoBack {
+		c.rewind(d.GoBack)
+	}
 	if d.Skip {
+		c.progress.Measure = d.Measure
 		return
 	}
+	recentSkips := c.progress.RecentSkips
+	if recentSkips < manySkips {
+		recentSkips = max(0, recentSkips-skipForgiven)
+	}
 	c.progress = progress{
-		Steps:     c.progress.Steps + 1,
-		Samples:   c.progress.Samples + int64(o.BatchSize),
-		Last:      lastBatch{Size: o.BatchSize, Loss: o.Loss},
-		BatchSize: d.BatchSize,
-		Measure:   d.Measure,
+		RecentSkips: recentSkips,
+		Steps:       c.progress.Steps + 1,
+		Samples:     c.progress.Samples + int64(o.BatchSize),
+		Last:        lastBatch{Size: o.BatchSize, Loss: o.Loss},
+		BatchSize:   d.BatchSize,
+		Measure:     d.Measure,
+	}
+}
+
+func (c *Chain) rewind(goBack bool) {
+	for _, l := range c.links {
+		switch r, ok := l.plugin.(Rewinder); {
+		case !ok || l.failure != nil:
+		case goBack:
+			r.GoBack()
+		default:
+			r.Keep()
+		}
 	}
 }
 

@@ -22,9 +22,11 @@ const (
 	MeasureDistance
 	// MeasureWeights asks for Observation.WeightNormSq.
 	MeasureWeights
+	// MeasureKeptLoss asks for Observation.KeptLoss.
+	MeasureKeptLoss
 )
 
-var measureNames = []string{"probe", "noise", "sample_grads", "metric", "distance", "weights"}
+var measureNames = []string{"probe", "noise", "sample_grads", "metric", "distance", "weights", "kept_loss"}
 
 // Has reports whether m holds any measurement of other.
 func (m Measure) Has(other Measure) bool { return m&other != 0 }

@@ -42,6 +42,9 @@ type Observation struct {
 	WeightNormSq Value `json:"weight_norm_sq,omitzero"`
 	// Probe answers MeasureProbe.
 	Probe Probe `json:"probe,omitzero"`
+	// KeptLoss is this batch's loss at the weights that the loop kept at the latest Decision.Keep. It answers
+	// MeasureKeptLoss, also on a step that is not finite.
+	KeptLoss Value `json:"kept_loss,omitzero"`
 
 	// Optimizer describes the update that the step size will enter.
 	Optimizer Optimizer `json:"optimizer,omitzero"`
@@ -51,6 +54,8 @@ type Observation struct {
 	Budget int64 `json:"budget,omitzero"`
 	// FixedBatch says that the loop cannot change its batch size.
 	FixedBatch bool `json:"fixed_batch,omitzero"`
+	// CanGoBack says that the loop carries out Decision.Keep and Decision.GoBack.
+	CanGoBack bool `json:"can_go_back,omitzero"`
 	// RefusedBatch is a batch size that the loop was asked for and could not fit.
 	RefusedBatch int `json:"refused_batch,omitzero"`
 }
@@ -107,6 +112,29 @@ func (o *Observation) isFinite() bool {
 		}
 	}
 	return !o.NonFinite
+}
+
+// sanitize leaves only what can be written as JSON, and gives the same decision when it is replayed. Where two losses
+// are to be compared, one that is not finite becomes the largest there is.
+func (o *Observation) sanitize() {
+	bounded := func(loss float64) float64 {
+		if usable(loss) {
+			return loss
+		}
+		return MaxMagnitude
+	}
+	o.KeptLoss.number = bounded(o.KeptLoss.number)
+	if !o.Probe.isFinite() {
+		o.Probe = Probe{}
+	}
+	if o.isFinite() {
+		return
+	}
+	loss := bounded(o.Loss)
+	*o = Observation{NonFinite: true, BatchSize: o.BatchSize, KeptLoss: o.KeptLoss, CanGoBack: o.CanGoBack}
+	if o.KeptLoss.known {
+		o.Loss = loss
+	}
 }
 
 func (p Probe) isFinite() bool {

@@ -8,12 +8,14 @@ import (
 
 // Output is a plugin's answer. It is empty when Step is called.
 type Output struct {
-	// StepSize is a StepScheduler's choice or a Limit's bound.
+	// StepSize is a StepScheduler's choice or the bound of a Limit or the Supervisor.
 	StepSize Value
 	// BatchSize is a BatchScheduler's choice; 0 keeps the batch.
 	BatchSize int
 	// Skip, from a Screen, drops the step.
 	Skip bool
+	// Keep and GoBack, from the Supervisor, are those of the Decision.
+	Keep, GoBack bool
 	// Stop asks the loop to end the run.
 	Stop bool
 	// Reason explains any of the above.
@@ -70,13 +72,14 @@ func (o *Output) Readings() iter.Seq[Reading] {
 // Reset empties o and keeps its memory.
 func (o *Output) Reset() {
 	o.StepSize, o.BatchSize, o.Skip, o.Stop, o.Reason, o.Measure = Value{}, 0, false, false, "", 0
+	o.Keep, o.GoBack = false, false
 	o.Events, o.numbers, o.labels = o.Events[:0], o.numbers[:0], o.labels[:0]
 }
 
 // Check returns an error if a plugin with this Spec may not answer o.
 func (o *Output) Check(spec *Spec) error {
 	switch step := o.StepSize; {
-	case step.known && spec.Role != StepScheduler && spec.Role != Limit:
+	case step.known && spec.Role != StepScheduler && spec.Role != Limit && spec.Role != Supervisor:
 		return fmt.Errorf("a %s cannot set the step size", spec.Role)
 	case !IsFinite(step.number) || step.number < 0:
 		return fmt.Errorf("it gave the step size %g", step.number)
@@ -86,6 +89,8 @@ func (o *Output) Check(spec *Spec) error {
 		return fmt.Errorf("it gave the batch size %d", o.BatchSize)
 	case o.Skip && spec.Role != Screen:
 		return fmt.Errorf("a %s cannot skip a step", spec.Role)
+	case (o.Keep || o.GoBack) && spec.Role != Supervisor:
+		return fmt.Errorf("a %s cannot keep the weights or go back to them", spec.Role)
 	case spec.Role == Sink && (o.Stop || o.Measure != 0 || len(o.Events) > 0):
 		return fmt.Errorf("a %s cannot stop the run, ask for measurements or emit events", spec.Role)
 	}

@@ -1,12 +1,20 @@
 package chain
 
-// Plugin is one part of a chain, built in or in another process. It may also implement Stateful and io.Closer.
+// Plugin is one part of a chain, built in or in another process. It may also implement Stateful, Rewinder and
+// io.Closer.
 type Plugin interface {
 	// Spec describes the plugin. It must not change.
 	Spec() Spec
 	// Step handles one step. It must not change in, nor keep in or out after it returns. A plugin that returns an
 	// error, panics or gives an answer that its Spec does not allow is named in an event and not called again.
 	Step(in *Input, out *Output) error
+}
+
+// Rewinder is a plugin whose estimates go back with the weights. The chain calls it after a step that decides
+// Decision.Keep or Decision.GoBack.
+type Rewinder interface {
+	Keep()
+	GoBack()
 }
 
 // Role fixes when a plugin runs and what it may decide. Roles run in the order listed.
@@ -23,11 +31,14 @@ const (
 	StepScheduler Role = "step_scheduler"
 	// Limit bounds the step size. The tightest bound applies.
 	Limit Role = "limit"
+	// Supervisor sees the step size that the limits have left, and skipped steps too. It may bound the step, and have
+	// the loop keep its weights or go back to them. A chain has one at most.
+	Supervisor Role = "supervisor"
 	// Sink sees the final decision and the events of every step, skipped ones included.
 	Sink Role = "sink"
 )
 
-var roles = []Role{Screen, Monitor, BatchScheduler, StepScheduler, Limit, Sink}
+var roles = []Role{Screen, Monitor, BatchScheduler, StepScheduler, Limit, Supervisor, Sink}
 
 // Spec is what a plugin declares. The chain orders plugins from it.
 type Spec struct {
@@ -62,11 +73,8 @@ type Input struct {
 	Events []Event
 }
 
-// Event is something that happened in a step, in words.
-type Event struct {
-	// Name is the kind of event, in snake case.
-	Name string `json:"name"`
-	// Plugin is filled in by the chain. It is empty for the chain's and the loop's own events.
-	Plugin  string `json:"plugin,omitzero"`
-	Message string `json:"message"`
+// IsEarly reports whether the step is in the first tenth of the run, or among the first 100 of one of unknown length.
+func (in *Input) IsEarly() bool {
+	budget := in.Observation.Budget
+	return in.Samples < budget/10 || budget == 0 && in.Step < 100
 }

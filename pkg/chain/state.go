@@ -1,6 +1,7 @@
 package chain
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -32,6 +33,40 @@ func (s *JSONState[T]) Restore(_ int, data []byte) error {
 	}
 	s.State = state
 	return nil
+}
+
+// RewindingState is JSONState for a plugin that is also a Rewinder. T must hold no slice, map or pointer.
+type RewindingState[T any] struct {
+	State T
+	kept  T
+}
+
+// Keep remembers State.
+func (s *RewindingState[T]) Keep() { s.kept = s.State }
+
+// GoBack returns to what Keep remembered.
+func (s *RewindingState[T]) GoBack() { s.State = s.kept }
+
+// Save writes State and what is kept of it, as two JSON values.
+func (s *RewindingState[T]) Save() ([]byte, error) {
+	var data bytes.Buffer
+	encoder := json.NewEncoder(&data)
+	err := errors.Join(encoder.Encode(&s.State), encoder.Encode(&s.kept))
+	return data.Bytes(), err
+}
+
+// Restore reads what Save wrote, or what JSONState did.
+func (s *RewindingState[T]) Restore(_ int, data []byte) error {
+	var state, kept T
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	err := decoder.Decode(&state)
+	if err == nil && decoder.More() {
+		err = decoder.Decode(&kept)
+	}
+	if err == nil {
+		s.State, s.kept = state, kept
+	}
+	return err
 }
 
 type savedChain struct {
@@ -101,7 +136,7 @@ func (c *Chain) Restore(data []byte) error {
 	}
 	for _, name := range slices.Sorted(maps.Keys(saved.Plugins)) {
 		if len(saved.Plugins[name].State) > 0 {
-			c.Note("state_dropped", fmt.Sprintf("the saved state of plugin %q was not loaded, as the chain lacks that plugin", name))
+			c.Note(EventStateDropped, fmt.Sprintf("the saved state of plugin %q was not loaded, as the chain lacks that plugin", name))
 		}
 	}
 	return nil

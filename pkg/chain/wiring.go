@@ -63,7 +63,7 @@ func checkIdentities(links []*link) error {
 			return fmt.Errorf("two plugins are named %q", name)
 		case l.rank() < 0:
 			return fmt.Errorf("plugin %q has the role %q; the roles are %v", name, role, roles)
-		case (role == BatchScheduler || role == StepScheduler) && i > 0 && links[i-1].spec.Role == role:
+		case (role == BatchScheduler || role == StepScheduler || role == Supervisor) && i > 0 && links[i-1].spec.Role == role:
 			return fmt.Errorf("plugins %q and %q are both a %s; a chain has one", links[i-1].spec.Name, name, role)
 		case role == Sink && len(l.spec.Provides) > 0:
 			return fmt.Errorf("plugin %q is a sink and cannot provide signals", name)

@@ -27,13 +27,15 @@ func (s *Subject) surround(subject chain.Plugin) (c *chain.Chain, err error) {
 		for _, p := range plugins {
 			_ = closePlugin(p)
 		}
+		return nil, err
 	}
-	return c, err
+	c.Warnings = nil
+	return c, nil
 }
 
 func replaces(subject, other chain.Spec) bool {
-	isScheduler := subject.Role == chain.StepScheduler || subject.Role == chain.BatchScheduler
-	return subject.Name == other.Name || isScheduler && subject.Role == other.Role ||
+	isSole := subject.Role == chain.StepScheduler || subject.Role == chain.BatchScheduler || subject.Role == chain.Supervisor
+	return subject.Name == other.Name || isSole && subject.Role == other.Role ||
 		slices.ContainsFunc(subject.Provides, func(s chain.Signal) bool { return slices.Contains(other.Provides, s) })
 }
 

@@ -87,7 +87,7 @@ func decodeReading(r *protocol.Reading) chain.Reading {
 
 func encodeOutput(out *chain.Output) *protocol.Output {
 	m := &protocol.Output{
-		StepSize: encodeValue(out.StepSize), BatchSize: int64(out.BatchSize), Skip: out.Skip, Stop: out.Stop,
+		StepSize: encodeValue(out.StepSize), BatchSize: int64(out.BatchSize), Skip: out.Skip, Stop: out.Stop, Keep: out.Keep, GoBack: out.GoBack,
 		Reason: text(out.Reason), Measure: uint32(out.Measure), Events: mapSlice(out.Events, encodeEvent),
 	}
 	for r := range out.Readings() {
@@ -98,6 +98,7 @@ func encodeOutput(out *chain.Output) *protocol.Output {
 
 func decodeOutput(m *protocol.Output, out *chain.Output) {
 	out.StepSize, out.BatchSize, out.Skip, out.Stop = decodeValue(m.StepSize), int(m.BatchSize), m.Skip, m.Stop
+	out.Keep, out.GoBack = m.Keep, m.GoBack
 	out.Reason, out.Measure = m.Reason, chain.Measure(m.Measure)
 	out.Events = append(out.Events, mapSlice(m.Events, decodeEvent)...)
 	for _, encoded := range m.Signals {

@@ -16,7 +16,7 @@ func encodeInput(in *chain.Input, spec *chain.Spec) *protocol.Input {
 		Decision: &protocol.Decision{
 			StepSize: d.StepSize, StepRule: text(d.StepRule), StepReason: text(d.StepReason), WantedStepSize: d.WantedStepSize,
 			BatchSize: int64(d.BatchSize), BatchReason: text(d.BatchReason), Measure: uint32(d.Measure),
-			Skip: d.Skip, Stop: d.Stop, StopReason: text(d.StopReason),
+			Skip: d.Skip, Keep: d.Keep, GoBack: d.GoBack, Stop: d.Stop, StopReason: text(d.StopReason),
 		},
 		Events: mapSlice(in.Events, encodeEvent),
 	}
@@ -39,6 +39,7 @@ func encodeObservation(o *chain.Observation) *protocol.Observation {
 		Parts:            int64(o.Parts), PartNormSq: encodeValue(o.PartNormSq), GradVariance: encodeValue(o.GradVariance),
 		Population: int64(o.Population), DistanceSq: encodeValue(o.DistanceSq), WeightNormSq: encodeValue(o.WeightNormSq),
 		OwnStepSize: encodeValue(o.OwnStepSize), Budget: o.Budget, FixedBatch: o.FixedBatch, RefusedBatch: int64(o.RefusedBatch),
+		KeptLoss: encodeValue(o.KeptLoss), CanGoBack: o.CanGoBack,
 	}
 	if p := o.Probe; p != (chain.Probe{}) {
 		m.Probe = &protocol.Probe{
@@ -66,7 +67,7 @@ func (dec *inputDecoder) decode(m *protocol.Input) *chain.Input {
 	in.Decision = chain.Decision{
 		StepSize: d.GetStepSize(), StepRule: d.GetStepRule(), StepReason: d.GetStepReason(), WantedStepSize: d.GetWantedStepSize(),
 		BatchSize: int(d.GetBatchSize()), BatchReason: d.GetBatchReason(), Measure: chain.Measure(d.GetMeasure()),
-		Skip: d.GetSkip(), Stop: d.GetStop(), StopReason: d.GetStopReason(),
+		Skip: d.GetSkip(), Keep: d.GetKeep(), GoBack: d.GetGoBack(), Stop: d.GetStop(), StopReason: d.GetStopReason(),
 	}
 	in.Events = mapSlice(m.Events, decodeEvent)
 	if !slices.EqualFunc(dec.onBoard, m.Signals, func(s chain.Signal, r *protocol.Reading) bool { return s.Name() == r.Name }) {
@@ -89,6 +90,7 @@ func decodeObservation(m *protocol.Observation) chain.Observation {
 		Parts:            int(m.Parts), PartNormSq: decodeValue(m.PartNormSq), GradVariance: decodeValue(m.GradVariance),
 		Population: int(m.Population), DistanceSq: decodeValue(m.DistanceSq), WeightNormSq: decodeValue(m.WeightNormSq),
 		OwnStepSize: decodeValue(m.OwnStepSize), Budget: m.Budget, FixedBatch: m.FixedBatch, RefusedBatch: int(m.RefusedBatch),
+		KeptLoss: decodeValue(m.KeptLoss), CanGoBack: m.CanGoBack,
 	}
 	if p := m.Probe; p != nil {
 		o.Probe = chain.Probe{

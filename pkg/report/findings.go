@@ -25,38 +25,6 @@ func (r *run) findings() []finding {
 	return append(found, r.trouble()...)
 }
 
-// losses returns the loss at the start and at the end, from one and the same source.
-func (r *run) losses() (first, last float64, known bool) {
-	switch {
-	case len(r.fullLoss.buckets) > 1 || (r.loss.isEmpty() && !r.fullLoss.isEmpty()):
-		return r.fullLoss.buckets[0].mean, r.fullLoss.tail(0)[0].mean, true
-	case r.loss.isEmpty():
-		return 0, 0, false
-	case !r.trainLoss.isEmpty() && r.trainLoss.tail(0)[0].last.step >= r.updated.step:
-		return r.firstLoss, r.trainLoss.tail(0)[0].mean, true
-	}
-	return r.firstLoss, r.loss.lateMean(), true
-}
-
-func (r *run) outcome() finding {
-	first, last, known := r.losses()
-	if !known {
-		return finding{Lead: "The run made no update.", Trouble: true}
-	}
-	f := finding{
-		Lead:   fmt.Sprintf("The training loss went from %s to %s.", rounded(first), rounded(last)),
-		Detail: fmt.Sprintf("That took %s on %s", counted(r.reached.step, "update"), counted(r.reached.samples, "sample")),
-	}
-	if last > first {
-		f.Lead, f.Trouble = strings.Replace(f.Lead, "went", "rose", 1), true
-	}
-	if !r.testAccuracy.isEmpty() {
-		f.Detail += ", and test accuracy ended at " + accuracy(r.testAccuracy.tail(0)[0].mean)
-	}
-	f.Detail += "."
-	return f
-}
-
 var regimeMeanings = map[string]string{
 	signals.RegimeSuboptimality: "most of it comes from the loss still to be gained, so it falls as the loss does",
 	signals.RegimeGeometry:      "most of it is in proportion to the gradient itself, so it lowers the largest safe step",
@@ -155,6 +123,10 @@ func (r *run) trouble() (found []finding) {
 			detail = fmt.Sprintf("First at step %s, where %s.", whole(skips[0].Step), skips[0].Message)
 		}
 		add("The run skipped "+counted(r.skipped, "step")+".", detail)
+	}
+	if recoveries := r.notices.of(chain.EventRecovery); len(recoveries) > 0 {
+		add("The run went back to earlier weights "+counted(r.recoveries, "time")+".",
+			fmt.Sprintf("First at step %s, where %s.", whole(recoveries[0].Step), recoveries[0].Message))
 	}
 	for _, n := range r.notices.of(chain.EventPluginFailed) {
 		add("A plugin failed.", "The log says: "+n.Message+".")

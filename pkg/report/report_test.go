@@ -88,6 +88,35 @@ func wantAll(t *testing.T, text string, wanted ...string) {
 	}
 }
 
+func TestTheFirstSentenceHasTheTrouble(t *testing.T) {
+	falling := func(step int64, in *chain.Input) { in.Observation.Loss /= float64(step) }
+	event := func(name string) string { return fmt.Sprintf(`{"event":%q,"step":1,"message":"m"}`+"\n", name) }
+	for want, log := range map[string]string{
+		"but it ended far above its best of 0.00": logOf(1, 400, func(step int64, in *chain.Input) {
+			if falling(step, in); step > 300 {
+				in.Observation.Loss += 0.6
+			}
+		}),
+		"but the run skipped 3 steps, near the end at a loss of 4,680.": logOf(1, 400, falling) + logOf(401, 403, func(_ int64, in *chain.Input) {
+			in.Step, in.Observation.Loss, in.Decision = 400, 4680, chain.Decision{Skip: true, BatchSize: 32}
+		}),
+		"but the run skipped its last 9 steps.": logOf(1, 400, falling) + logOf(401, 409, func(_ int64, in *chain.Input) {
+			in.Step, in.Observation.NonFinite, in.Decision = 400, true, chain.Decision{Skip: true, BatchSize: 32}
+		}),
+		"but a plugin failed.":                   logOf(1, 400, falling) + event(chain.EventPluginFailed),
+		"but the run's length was not given, so": logOf(1, 400, falling) + event(chain.EventUnknownLength),
+	} {
+		if first := read(t, log).runs[0].findings()[0]; !first.Trouble || !strings.Contains(first.Lead, want) {
+			t.Errorf("no %q in %+v", want, first)
+		}
+	}
+	for _, log := range []string{logOf(1, 400, falling), logOf(1, 400, nil)} {
+		if first := read(t, log).runs[0].findings()[0]; strings.Contains(first.Lead, "but") {
+			t.Errorf("a sound run opens with %+v", first)
+		}
+	}
+}
+
 func TestTheOpeningSentences(t *testing.T) {
 	wantAll(t, read(t, logOf(1, 100, nil)).Summary(),
 		"100 updates on 3,200 samples", "ended baseline-dominated. That has held since step 60",

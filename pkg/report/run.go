@@ -19,7 +19,7 @@ type run struct {
 	reached, updated position
 
 	firstLoss                         float64
-	loss, gradNorm                    series
+	loss, skippedLoss, gradNorm       series
 	trainLoss, testLoss, testAccuracy series
 	fullLoss, fullGradNorm            series
 
@@ -32,11 +32,14 @@ type run struct {
 	online, study fitHistory
 
 	notices noticeList
-	skipped int64
+	// Of the skipped steps, lastSkips came after the last update.
+	skipped, lastSkips, recoveries int64
 	// damaged counts the lines that could not be read, and damage is the first one's error.
 	damaged         int
 	damage          error
 	cutOff, resumed bool
+	// isOpenEnded says that the last update did not know the length of the run.
+	isOpenEnded bool
 }
 
 // estimate is a constant of the fit with its interval.
@@ -113,8 +116,10 @@ func (r *run) isRestartedBy(record runlog.Record) bool {
 
 func (r *run) add(record runlog.Record) {
 	switch {
+	case record.Step != nil && record.Step.Decision.GoBack:
+		r.recoveries++
 	case record.Step != nil && record.Step.Decision.Skip:
-		r.skipped++
+		r.addSkipped(record.Step)
 	case record.Step != nil:
 		r.addStep(record.Step)
 	case record.Eval != nil:
@@ -138,6 +143,13 @@ func (r *run) reach(step, samples int64) position {
 	return at
 }
 
+func (r *run) addSkipped(s *runlog.Step) {
+	r.skipped, r.lastSkips = r.skipped+1, r.lastSkips+1
+	if !s.Observation.NonFinite {
+		r.skippedLoss.add(position{s.Step + 1, s.Samples}, s.Observation.Loss)
+	}
+}
+
 func (r *run) addStep(s *runlog.Step) {
 	o, d, board := &s.Observation, &s.Decision, &s.Signals
 	samplesBefore := s.Samples
@@ -149,11 +161,12 @@ func (r *run) addStep(s *runlog.Step) {
 		r.firstLoss, r.firstBatch = o.Loss, o.BatchSize
 	}
 	r.resumed = r.resumed || at.step <= r.updated.step
-	r.updated, r.end = at, nil
+	r.updated, r.end, r.lastSkips = at, nil, 0
 	if r.lastBatch = d.BatchSize; d.BatchSize == 0 {
 		r.lastBatch = o.BatchSize
 	}
 
+	r.isOpenEnded = o.Budget == 0
 	r.loss.add(at, o.Loss)
 	r.batchSize.add(at, float64(o.BatchSize))
 	r.stepSize.add(at, d.StepSize)

@@ -29,6 +29,10 @@ func parseObservation(s *scanner, o *chain.Observation) {
 			o.WeightNormSq = s.optional()
 		case "probe":
 			parseProbe(s, &o.Probe)
+		case "kept_loss":
+			o.KeptLoss = s.optional()
+		case "can_go_back":
+			o.CanGoBack = s.bool()
 		case "optimizer":
 			parseOptimizer(s, &o.Optimizer)
 		case "own_step_size":

@@ -84,6 +84,17 @@ func (p *stepParser) parse(event string, line []byte) (Record, error) {
 			d.BatchReason = s.string(previous.BatchReason)
 		case "measure":
 			d.Measure = parseMeasure(&s)
+		case "keep", "go_back":
+			if s.peek() != 't' {
+				// A log may have a signal of this name, from before the field.
+				if last, err = p.parseSignal(&s, key, last); err != nil {
+					return Record{}, err
+				}
+			} else if s.bool(); string(key) == "keep" {
+				d.Keep = true
+			} else {
+				d.GoBack = true
+			}
 		case "stop":
 			d.Stop = s.bool()
 		case "stop_reason":

@@ -45,6 +45,8 @@ func StepFields(e *zerolog.Event, in *chain.Input) *zerolog.Event {
 	text(e, "batch_reason", d.BatchReason)
 	e.Strs("measure", measureNames(d.Measure))
 	flag(e, "skip", d.Skip)
+	flag(e, "keep", d.Keep)
+	flag(e, "go_back", d.GoBack)
 	flag(e, "stop", d.Stop)
 	text(e, "stop_reason", d.StopReason)
 	return e
@@ -93,6 +95,8 @@ func observation(e *zerolog.Event, o *chain.Observation) *zerolog.Event {
 		flag(optimizer, "preconditioned", opt.Preconditioned)
 		e.Dict("optimizer", optimizer)
 	}
+	value(e, "kept_loss", o.KeptLoss)
+	flag(e, "can_go_back", o.CanGoBack)
 	value(e, "own_step_size", o.OwnStepSize)
 	count(e, "budget", o.Budget)
 	flag(e, "fixed_batch", o.FixedBatch)
@@ -156,7 +160,7 @@ var escapedSignals = func() map[string]string {
 	for _, name := range []string{
 		"level", "time", "caller", "message", "error", "event", "format", "chain", "step", "samples", "loss", "step_size",
 		"wanted_step_size", "batch_size", "next_batch_size", "step_rule", "step_reason", "batch_reason", "measure",
-		"skip", "stop", "stop_reason", "noise_sample", "observation",
+		"skip", "keep", "go_back", "stop", "stop_reason", "noise_sample", "observation",
 	} {
 		escaped[name] = signalPrefix + name
 	}

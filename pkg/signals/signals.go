@@ -10,10 +10,17 @@ var (
 	LossMean = chain.NewNumber("loss_mean")
 	// LossGap estimates f − f* from the run's progress. It is never negative.
 	LossGap = chain.NewNumber("loss_gap")
+	// LossGapError is the standard error of LossGap.
+	LossGapError = chain.NewNumber("loss_gap_error")
 	// LossSpread is the recent mean distance of a batch's loss from LossMean.
 	LossSpread = chain.NewNumber("loss_spread")
+	// Persistence is how far the loss wanders upward over several steps, against what independent batches would give.
+	// It is 1 for shuffled data, and larger for ordered or reused batches and for a run that keeps getting worse.
+	Persistence = chain.NewNumber("persistence")
 	// SecondMoment is the recent mean of ‖g‖².
 	SecondMoment = chain.NewNumber("second_moment")
+	// LongSecondMoment is its mean over most of the run.
+	LongSecondMoment = chain.NewNumber("long_second_moment")
 )
 
 // L is the curvature along recent updates, from the smoothness plugin.
@@ -55,7 +62,7 @@ const (
 	RegimeUndetermined  = "undetermined"
 )
 
-// Signals of the autostep plugin. Their product is the automatic step size.
+// Signals of the autostep plugin. The product of the first three is the automatic step size.
 var (
 	// AutoStep is the step size that the run's measurements support now, before warm-up and decay.
 	AutoStep = chain.NewNumber("auto_step")
@@ -63,6 +70,20 @@ var (
 	WarmUp = chain.NewNumber("warm_up")
 	// Decay falls from 1 towards its end.
 	Decay = chain.NewNumber("decay")
+	// SupportedStep is the step size that the loss, the curvature or the size of the weights speaks for. Unlike AutoStep
+	// it owes nothing to the distance travelled, which a step that is too large would inflate.
+	SupportedStep = chain.NewNumber("supported_step")
+)
+
+// Overruled is 1 while the guard has put the automatic step in place of the loop's own, and else 0.
+var Overruled = chain.NewNumber("overruled")
+
+// Signals of the recovery plugin.
+var (
+	// Recoveries counts the times that the run has gone back to earlier weights. It is unknown before the first.
+	Recoveries = chain.NewNumber("recoveries")
+	// Setback is how far the loss is above its best. It is known only while that is far.
+	Setback = chain.NewNumber("setback")
 )
 
 // StepCap is 2/(L·B) in the optimizer's form, from the cap plugin.

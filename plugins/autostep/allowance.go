@@ -7,72 +7,81 @@ import (
 	"github.com/estune/estune/pkg/signals"
 )
 
-// The factors are about what the benchmark's tasks show at their best rates. The weights and the other
-// constants were chosen on those tasks too, never on the held-out ones.
+// The constants were chosen on the benchmark's open tasks and on generated ones, never on those set aside.
 const (
-	distanceFactor, distanceWeight = 1.25, 0.45
-	gapFactor, gapWeight           = 4, 0.25
-	spreadFactor, spreadWeight     = 4, 0.3
-	// A longer run resolves finer differences of the loss, so after spreadSteps the spread fades as 1/√steps.
-	spreadSteps = 1000
-	// A gap under gapResolution·spread/√steps cannot be told from none, and counts as that much.
-	gapResolution = 3
+	// The loss speaks for gapFactor times the gap, from errorsBelow standard errors under it to errorsAbove over it.
+	gapFactor, errorsBelow, errorsAbove = 6, 1, 0.8
+	// A preconditioner moves every weight, and bears this share of that.
+	preconditionedShare = 0.48
 
-	// E‖g‖²/‖∇f‖² is usualNoise in a typical run. Beyond maxNoise it is too poorly measured to say more.
-	usualNoise, maxNoise, noisePower = 4, 10, 0.25
+	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
+	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2
+	// The distance is spread over at least horizonShare of the run. Without one, a run counts as openLength steps long.
+	horizonShare, openLength = 0.2, 500
+	// A run may always cover normShare of its first weights' norm, so that a low start does not keep itself low.
+	normShare = 0.6
 
-	// Momentum averages out the sharp directions and bears more; a preconditioner moves every weight and bears less.
-	momentumFactor, preconditionedFactor = 1.3, 0.8
+	// Batches that are not independent make the loss and the distance overstate what the weights have gained. Both
+	// count as the persistence to the power of −distrust.
+	distrust = 5
 )
 
-// geometricMean sums in logarithms, and leaves out estimates that say nothing.
-type geometricMean struct{ logSum, weight float64 }
-
-func (m *geometricMean) add(estimate, weight float64) {
-	if estimate > 0 {
-		m.logSum, m.weight = m.logSum+weight*math.Log(estimate), m.weight+weight
-	}
+// evidence is what speaks for one allowance or another. Each is a value of η·E‖g‖², for the step size of plain SGD.
+type evidence struct {
+	// low and high are the range of Polyak's step δ/E‖g‖², the best where the ES model's A term holds the noise.
+	low, high float64
+	// descent is G/L, from the step that gains most in one update. As a rule that step shrinks toward zero, but nothing
+	// is won by going under it, and it finds the way off a plateau, where the loss says nothing yet.
+	descent float64
+	// travelled and start are from D/√(k·E‖g‖²), the step that minimises the convex bound for a distance D: that of the
+	// run so far, and a share of the first weights' norm over the whole run.
+	travelled, start float64
+	// brisk is start for a run of at most briskLength steps.
+	brisk float64
+	trust float64
 }
 
-// logAllowance is this step's estimate of ln(η·E‖g‖²), for the step size of plain SGD.
-func (p *Plugin) logAllowance(in *chain.Input, second, growth float64) (float64, bool) {
-	s := &p.State
-	var mean geometricMean
-	spread := in.Signals.Number(signals.LossSpread).Or(0) * math.Sqrt(growth)
-	if p.without != partGap {
-		// Polyak's step, δ/E‖g‖², which is the best where the ES model's A term holds the noise.
-		mean.add(gapFactor*max(in.Signals.Number(signals.LossGap).Or(0), gapResolution*spread/math.Sqrt(s.Steps)), gapWeight)
+func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
+	s, o := &p.State, &in.Observation
+	e := evidence{high: math.Inf(1), trust: 1}
+	if p.without != partPersistence {
+		e.trust = math.Pow(max(1, in.Signals.Number(signals.Persistence).Or(1)), -distrust)
 	}
-	if p.without != partSpread {
-		// How much the loss differs between batches is a scale that a floor under the loss does not hide.
-		mean.add(spreadFactor*spread/math.Sqrt(max(1, s.Steps/spreadSteps)), spreadWeight)
+	if gap, err := in.Signals.Number(signals.LossGap).Or(0), in.Signals.Number(signals.LossGapError).Or(0); gap+err > 0 && p.without != partGap {
+		factor := float64(gapFactor)
+		if o.Optimizer.Preconditioned && p.without != partOptimizer {
+			factor *= preconditionedShare
+		}
+		if p.without == partSpread {
+			err = 0
+		}
+		e.low, e.high = factor*(gap-errorsBelow*err), factor*(gap+errorsAbove*err)
 	}
-	if s.HasDistance || s.Steps == growth {
-		// The step D/√(k·E‖g‖²), which minimises the convex bound for the distance D travelled so far.
-		mean.add(distanceFactor*s.Distance*math.Sqrt(second*growth/s.Steps), distanceWeight)
+	noiseScale, isFitted := in.Signals.Number(signals.NoiseScale).Get()
+	if smoothness := in.Signals.Number(signals.L).Or(0); isFitted && smoothness > 0 && p.without != partNoise {
+		signalShare := 1 / (1 + max(0, noiseScale)/float64(o.BatchSize))
+		e.descent = min(signalShare*in.Signals.Number(signals.SecondMoment).Or(0)/smoothness, chain.MaxMagnitude)
 	}
-	if mean.weight == 0 {
-		return 0, false
+
+	length := float64(openLength)
+	if o.Budget > 0 {
+		length = float64(o.Budget) / float64(s.FirstBatch)
 	}
-	return mean.logSum/mean.weight + p.logNoiseFactor(in) + math.Log(p.optimizerFactor(in.Observation.Optimizer)), true
+	perDistance := second * math.Sqrt(growth/max(second, in.Signals.Number(signals.LongSecondMoment).Or(0)))
+	e.travelled = e.trust * s.Distance * perDistance / math.Sqrt(max(s.Steps, horizonShare*length))
+	e.start = normShare * s.scale() * perDistance / math.Sqrt(max(s.Steps, length))
+	e.brisk = normShare * s.scale() * perDistance / math.Sqrt(min(length, briskLength))
+	return e
 }
 
-func (p *Plugin) logNoiseFactor(in *chain.Input) float64 {
-	noiseScale, ok := in.Signals.Number(signals.NoiseScale).Get()
-	if !ok || p.without == partNoise {
-		return 0
-	}
-	return noisePower * math.Log(min(1+max(0, noiseScale)/float64(p.State.FirstBatch), maxNoise)/usualNoise)
-}
+// proven is the allowance that the run has shown that it can use.
+func (e *evidence) proven() float64 { return e.trust * max(e.low, e.descent) }
 
-func (p *Plugin) optimizerFactor(o chain.Optimizer) float64 {
-	switch {
-	case p.without == partOptimizer:
-		return 1
-	case o.Preconditioned:
-		return preconditionedFactor
-	case o.Momentum > 0:
-		return momentumFactor
+func (e *evidence) allowance(isBounded bool) float64 {
+	reach := max(e.travelled, e.start)
+	allowance := max(e.proven(), min(usualReach*reach, e.high))
+	if !isBounded {
+		return allowance
 	}
-	return 1
+	return min(max(allowance, leastReach*e.travelled), mostReach*reach)
 }

@@ -10,7 +10,7 @@ import (
 const (
 	// Of a run of known length, the step rises over the first warmUpShare and falls linearly over the last decayShare.
 	warmUpShare = 0.1
-	decayShare  = 0.45
+	decayShare  = 0.4
 	// overrunDecay keeps a run that outlasts its stated length learning, without undoing the decay.
 	overrunDecay = 0.02
 
@@ -20,6 +20,13 @@ const (
 	openSteps  = 400
 	openDecay  = 0.25
 )
+
+// phase is where the run stands in its schedule.
+type phase struct {
+	WarmUp float64 `json:"warm_up"`
+	// Overrun says that the run is past its stated length.
+	Overrun bool `json:"overrun"`
+}
 
 // shape provides the warm-up and the decay. Both count samples, so that batch growth leaves them alone.
 func (p *Plugin) shape(in *chain.Input, growth float64, out *chain.Output) {

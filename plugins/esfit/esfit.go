@@ -40,6 +40,8 @@ type state struct {
 	// Waiting counts the steps since the last sample or request, and Missed the requests before the first sample.
 	Waiting int64 `json:"waiting"`
 	Missed  int   `json:"missed"`
+	// WentBack says that the signals are still those of weights that the run has left.
+	WentBack bool `json:"went_back,omitzero"`
 }
 
 // Plugin is the ES fit.
@@ -86,9 +88,21 @@ func (p *Plugin) Spec() chain.Spec {
 	return spec
 }
 
+// Keep implements chain.Rewinder.
+func (*Plugin) Keep() {}
+
+// GoBack starts the fit afresh. The samples of a collapse dwarf all others, and a B fitted to them would stop the run.
+func (p *Plugin) GoBack() { p.State = state{Missed: p.State.Missed, WentBack: true} }
+
 // Step implements chain.Plugin.
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s := &p.State
+	if s.WentBack {
+		s.WentBack = false
+		for _, signal := range p.Spec().Provides {
+			out.SetValue(signal.(chain.Number), chain.Value{})
+		}
+	}
 	p.request(in, out)
 	measured, isMeasured := in.Observation.SecondMoment().Get()
 	batch := es.EffectiveBatch(&in.Observation)

@@ -1,10 +1,13 @@
-// Package guard keeps a loop's own step size from ruining the run.
+// Package guard replaces a loop's own step size if it is sure to do harm.
 //
-// The cap alone cannot: the damage is done between two probes, and a dead network has a small L. The guard compares
-// the loop's step with the automatic one on every step, and puts the automatic one in its place while it is far above.
+// The cap alone cannot: the damage is done between two probes, and a dead network has a small L. A step size that is
+// merely above the automatic one is left alone, as good ones often are. If it does harm after all, the recovery plugin
+// sees that.
 package guard
 
 import (
+	"fmt"
+
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/signals"
 )
@@ -13,21 +16,27 @@ import (
 const Name = "guard"
 
 const (
-	// The loop's step is replaced at tooHigh times the automatic one, and restored once its peak is under safeAgain times.
-	tooHigh   = 5
-	safeAgain = 3
-	// The automatic step starts low on purpose, so a verdict of the first settleSteps holds for its own step only.
-	settleSteps = 20
-	// A rising step is judged against a warm-up that starts at minWarmUp and is warmUpLead times as fast as the
-	// automatic one, so that a step that is heading too high is caught before it gets there.
-	minWarmUp, warmUpLead = 0.35, 2
+	// The loop's step is replaced at tooHigh times the supported one, for good.
+	tooHigh = 20
+	// The first settleSteps have little evidence, so within them it is given back under safeAgain times.
+	settleSteps, safeAgain = 10, 8
+	// The supported step counts as its recent peak, which fades by this much a step.
+	fading = 0.85
+	// A peak that the run has borne for provenSteps is not judged again, nor one within provenSlack of it.
+	provenSteps, provenSlack = 30, 1.5
 	// The replacement follows the loop's schedule once that is under 1/scheduleSlack of its peak.
 	scheduleSlack = 2
 )
 
 type state struct {
-	Peak     float64 `json:"peak"`
-	Replaced bool    `json:"replaced"`
+	// Peak is the loop's largest step size, SincePeak counts the steps after it, and Proven is one that the run has borne.
+	Peak      float64 `json:"peak"`
+	SincePeak int     `json:"since_peak"`
+	Proven    float64 `json:"proven"`
+	Supported float64 `json:"supported"`
+	// Overruled is not version 1's "replaced", which a good step size could earn.
+	Overruled bool `json:"overruled"`
+	IsFinal   bool `json:"is_final"`
 }
 
 // Plugin is the guard.
@@ -39,9 +48,11 @@ func New() *Plugin { return &Plugin{} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Limit, StateVersion: 1,
-		Doc:   "Puts the automatic step size in place of the loop's own while that is far too large.",
-		Needs: []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay},
+		Name: Name, Role: chain.Limit, StateVersion: 2,
+		Doc:      "Puts the automatic step size in place of the loop's own if that is sure to do harm.",
+		Needs:    []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay},
+		Uses:     []chain.Signal{signals.SupportedStep},
+		Provides: []chain.Signal{signals.Overruled},
 	}
 }
 
@@ -52,24 +63,28 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if !ok || wanted == 0 {
 		return nil
 	}
-	warmUp, reference := in.Signals.Number(signals.WarmUp).Or(1), auto
-	if s.Peak > 0 && wanted > s.Peak {
-		reference *= max(minWarmUp, min(1, warmUpLead*warmUp))
+	if wanted > s.Peak {
+		s.Peak, s.SincePeak = wanted, 0
 	}
-	s.Peak = max(s.Peak, wanted)
-	switch {
-	case wanted > tooHigh*reference:
-		s.Replaced = true
-	case s.Peak < safeAgain*reference, in.Step < settleSteps:
-		s.Replaced = false
-	}
-	if !s.Replaced {
+	s.Supported = max(fading*s.Supported, in.Signals.Number(signals.SupportedStep).Or(auto))
+	limit := min(max(tooHigh*s.Supported, provenSlack*s.Proven), chain.MaxMagnitude)
+	if s.Overruled = s.IsFinal || wanted > limit || s.Overruled && wanted > safeAgain*s.Supported; !s.Overruled {
+		if s.SincePeak = min(s.SincePeak+1, provenSteps); s.SincePeak == provenSteps {
+			s.Proven = min(s.Peak, limit)
+		}
+		out.Set(signals.Overruled, 0)
 		// Stated, so that it stays in force should the plugin fail.
-		out.StepSize, out.Reason = chain.Known(tooHigh*auto), "the step must stay within reach of the automatic one"
+		out.StepSize, out.Reason = chain.Known(limit), "the step must stay within reach of the supported one"
 		return nil
 	}
+	if !s.IsFinal && in.Step >= settleSteps {
+		s.IsFinal = true
+		out.Emit(chain.EventOverruled, fmt.Sprintf("the loop's own step size, %.3g, is far above the %.3g that the measurements support, "+
+			"so the automatic one takes its place", wanted, s.Supported))
+	}
 	decay := min(in.Signals.Number(signals.Decay).Or(1), scheduleSlack*(wanted/s.Peak))
-	out.StepSize = chain.Known(auto * warmUp * decay)
+	out.Set(signals.Overruled, 1)
+	out.StepSize = chain.Known(auto * in.Signals.Number(signals.WarmUp).Or(1) * decay)
 	out.Reason = "the loop's own step size is far above what the measurements support, so the automatic one is used"
 	return nil
 }

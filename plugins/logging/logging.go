@@ -64,7 +64,7 @@ func (p *Plugin) Step(in *chain.Input, _ *chain.Output) error {
 		}
 	}
 	for _, event := range in.Events {
-		e := p.notice(levelOf(event.Name), event.Name, in)
+		e := p.notice(levelOf(event), event.Name, in)
 		if event.Plugin != "" {
 			e.Str("plugin", event.Plugin)
 		}
@@ -73,9 +73,8 @@ func (p *Plugin) Step(in *chain.Input, _ *chain.Output) error {
 	return nil
 }
 
-func levelOf(event string) zerolog.Level {
-	switch event {
-	case chain.EventSkip, chain.EventPluginFailed, chain.EventUnavailable:
+func levelOf(event chain.Event) zerolog.Level {
+	if event.IsWarning() || event.Name == chain.EventSkip {
 		return zerolog.WarnLevel
 	}
 	return zerolog.InfoLevel

@@ -31,7 +31,7 @@ type state struct {
 
 // Plugin is the smoothness monitor.
 type Plugin struct {
-	chain.JSONState[state]
+	chain.RewindingState[state]
 	interval int64
 }
 
@@ -61,11 +61,14 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if curvature := math.Abs(probe.Curvature) / probe.StepNormSq; curvature > 0 && curvature <= math.MaxFloat64 {
 		s.Probes = min(s.Probes+1, window)
 		s.L += (curvature - s.L) / float64(s.Probes)
-		out.Set(signals.L, s.L)
 	} else if in.Requested.Has(chain.MeasureProbe) && s.Probes == 0 {
 		if s.Missed++; s.Missed == 10 {
 			out.Emit(chain.EventUnavailable, "the loop has answered no probe, so L is unknown and the step has no cap")
 		}
+	}
+	// Set anew on every step, as the estimate may have gone back with the weights.
+	if out.SetValue(signals.L, chain.Value{}); s.Probes > 0 {
+		out.Set(signals.L, s.L)
 	}
 	if in.Requested.Has(chain.MeasureProbe) {
 		s.Waiting = 0

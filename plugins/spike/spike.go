@@ -1,5 +1,8 @@
-// Package spike skips a step whose gradient or loss is finite but far outside the recent range, before it reaches
-// the weights, the optimizer's moments or any estimate.
+// Package spike skips a step whose gradient or loss is finite but far beyond all that the run has seen, before it
+// reaches the weights, the optimizer's moments or any estimate.
+//
+// The yardstick is the whole run and not its recent part. Once a model fits most of its data, the batches that still
+// carry a signal are far above the recent ones, but hardly above those of its first steps.
 package spike
 
 import (
@@ -14,29 +17,33 @@ const Name = "spike"
 
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
-	Factor float64 `json:"factor" doc:"A gradient norm this many times the recent one, or a loss this many recent spreads above the mean, is a spike. Default 100."`
+	Factor float64 `json:"factor" doc:"A gradient norm this many times the largest so far, or a loss this many times the range so far above the highest, is a spike. Default 100."`
 }
 
 const (
 	defaultFactor = 100
-	window        = 50
 	// minSteps are seen before anything counts as unusual.
 	minSteps = 10
 	// maxInRow spikes are skipped; after that the data or the weights have really changed.
 	maxInRow = 3
+	// A spike that comes again is part of the data, unless it is over recurring times the threshold.
+	recurring = 30
 )
 
 type state struct {
-	Seen       int     `json:"seen"`
-	InRow      int     `json:"in_row"`
-	GradNorm   float64 `json:"grad_norm"`
-	Loss       float64 `json:"loss"`
-	LossSpread float64 `json:"loss_spread"`
+	Steps int `json:"steps"`
+	InRow int `json:"in_row"`
+	// Largest, Highest and Lowest are the extremes of the gradient's norm and the loss, spikes aside.
+	Largest float64 `json:"largest"`
+	Highest float64 `json:"highest"`
+	Lowest  float64 `json:"lowest"`
+	// Skipped says that a spike has been.
+	Skipped bool `json:"skipped"`
 }
 
 // Plugin is the spike screen.
 type Plugin struct {
-	chain.JSONState[state]
+	chain.RewindingState[state]
 	factor float64
 }
 
@@ -54,8 +61,8 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Screen, StateVersion: 1,
-		Doc: "Skips a step whose gradient or loss is far outside the recent range.",
+		Name: Name, Role: chain.Screen, StateVersion: 2,
+		Doc: "Skips a step whose gradient or loss is far beyond all that the run has seen.",
 	}
 }
 
@@ -63,32 +70,37 @@ func (*Plugin) Spec() chain.Spec {
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s := &p.State
 	norm, loss := math.Sqrt(in.Observation.GradNormSq), in.Observation.Loss
-	if reason := p.judge(norm, loss); reason != "" {
-		if s.InRow++; s.InRow <= maxInRow {
-			out.Skip, out.Reason = true, reason
-			return nil
-		}
-		*s = state{}
+	switch excess, reason := p.judge(norm, loss); {
+	case excess <= 1:
+	case excess <= recurring && s.Skipped:
+		s.InRow = 0
+		return nil
+	case s.InRow < maxInRow:
+		s.InRow, s.Skipped = s.InRow+1, s.Skipped || excess <= recurring
+		out.Skip, out.Reason = true, reason
+		return nil
+	default:
 		out.Emit("shift", reason+", and has stayed there; it is taken as the new level")
 	}
-	s.InRow, s.Seen = 0, min(s.Seen+1, window)
-	weight := 1 / float64(s.Seen)
-	if s.Seen > 1 {
-		s.LossSpread += weight * (math.Abs(loss-s.Loss) - s.LossSpread)
+	if s.Steps == 0 {
+		s.Highest, s.Lowest = loss, loss
 	}
-	s.GradNorm += weight * (norm - s.GradNorm)
-	s.Loss += weight * (loss - s.Loss)
+	s.InRow, s.Steps = 0, min(s.Steps+1, minSteps)
+	s.Largest, s.Highest, s.Lowest = max(s.Largest, norm), max(s.Highest, loss), min(s.Lowest, loss)
 	return nil
 }
 
-func (p *Plugin) judge(norm, loss float64) (reason string) {
-	switch s := &p.State; {
-	case s.Seen < minSteps:
-		return ""
-	case s.GradNorm > 0 && norm > p.factor*s.GradNorm:
-		return "the gradient is far larger than recent ones"
-	case s.LossSpread > 0 && loss-s.Loss > p.factor*s.LossSpread:
-		return "the loss is far above recent ones"
+// judge returns how many times a step is over the threshold.
+func (p *Plugin) judge(norm, loss float64) (excess float64, reason string) {
+	s := &p.State
+	if s.Steps < minSteps {
+		return 0, ""
 	}
-	return ""
+	if s.Largest > 0 {
+		excess, reason = norm/s.Largest/p.factor, "the gradient is far larger than any before it"
+	}
+	if rise := (loss - s.Highest) / (s.Highest - s.Lowest) / p.factor; s.Highest > s.Lowest && rise > max(1, excess) {
+		return rise, "the loss is far above any before it"
+	}
+	return excess, reason
 }

@@ -49,6 +49,7 @@ func (*Plugin) Spec() chain.Spec {
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	smoothness := in.Signals.Number(signals.L).Or(0)
 	if smoothness <= 0 {
+		out.SetValue(signals.StepCap, chain.Value{})
 		return nil
 	}
 	b := max(1, in.Signals.Number(signals.B).Or(1))

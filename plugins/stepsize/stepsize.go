@@ -20,6 +20,8 @@ type Settings struct {
 	Power    float64       `json:"power" doc:"The polynomial schedule's exponent, between 0 and 1. Default 0.5."`
 }
 
+const howToState = "state it with total_steps, Budget or --steps"
+
 type state struct {
 	FirstBatch int `json:"first_batch"`
 	// Growth is the batch that the chain last asked for, over the first.
@@ -66,7 +68,10 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 			out.Emit(chain.EventUnavailable, "the loop reports no step size of its own, so there is none to follow")
 		}
 		if p.settings.Schedule == schedule.Cosine && o.Budget == 0 {
-			out.Emit(chain.EventUnavailable, "the cosine schedule stays constant until the length of the run is known")
+			out.Emit(chain.EventUnknownLength, "the cosine schedule stays constant until the length of the run is known; "+howToState)
+		}
+		if !p.own && p.settings.Schedule == "" && o.Budget == 0 {
+			out.Emit(chain.EventUnknownLength, "the step cannot decay for the end of the run until its length is known; "+howToState)
 		}
 	}
 	if p.own {

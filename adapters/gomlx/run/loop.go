@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 
 	"github.com/estune/estune/adapters/gomlx/models"
@@ -84,7 +86,7 @@ func (s *session) record(err error) error {
 	}
 	s.at.add(last)
 	for _, event := range last.Events {
-		if event.Name == chain.EventSkip || event.Name == chain.EventPluginFailed {
+		if event.Name == chain.EventSkip || event.IsTrouble() && event.Name != chain.EventStop {
 			s.display.say(fmt.Sprintf("step %d: %s", s.at.Step, event.Message))
 		}
 	}
@@ -150,6 +152,9 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 		StepCap: board.Number(signals.StepCap), NoiseScale: board.Number(signals.NoiseScale), Regime: board.Label(signals.Regime),
 		Settings: s.task.Settings.flags(), Folder: s.folder.Path, task: s.task,
 	}
+	if rise, ok := board.Number(signals.Setback).Get(); ok {
+		summary.Failures = append(slices.Clip(summary.Failures), fmt.Sprintf("the loss ended %.3g above its best", rise))
+	}
 	end := runlog.End{Step: summary.Updates, Samples: summary.Samples, Seconds: summary.Seconds, Reason: summary.StopReason}
 	if err := errors.Join(s.logScores(training, test), end.Log(&s.logger), s.log.sync()); err != nil {
 		return nil, err
@@ -162,6 +167,9 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 	}
 	if !summary.TrainLoss.IsKnown() {
 		return summary, fmt.Errorf("the final loss is not finite\n%w", errHopeless)
+	}
+	if len(summary.Failures) > 0 {
+		return summary, fmt.Errorf("%w: %s", ErrSpoiled, strings.Join(summary.Failures, "; "))
 	}
 	return summary, nil
 }

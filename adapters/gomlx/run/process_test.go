@@ -6,6 +6,7 @@ import (
 	"bufio"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -16,12 +17,14 @@ import (
 	"testing"
 	"time"
 
+	"github.com/gomlx/gomlx/core/tensors"
+
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/remote"
 	"github.com/estune/estune/pkg/runlog"
 )
 
-const childVariable, pluginArgument = "ESTUNE_TEST_CHILD", "be-a-plugin"
+const childVariable, pluginArgument, failingArgument = "ESTUNE_TEST_CHILD", "be-a-plugin", "be-a-failing-plugin"
 
 // childJob is a run in a process of its own.
 type childJob struct {
@@ -35,6 +38,10 @@ type childJob struct {
 func TestMain(m *testing.M) {
 	if os.Args[len(os.Args)-1] == pluginArgument {
 		remote.Serve(func(struct{}) (*counter, error) { return new(counter), nil })
+		return
+	}
+	if os.Args[len(os.Args)-1] == failingArgument {
+		remote.Serve(func(struct{}) (*failing, error) { return new(failing), nil })
 		return
 	}
 	var job childJob
@@ -147,4 +154,50 @@ func TestAnExternalPluginIsResumedAndCanStopTheRun(t *testing.T) {
 		}
 	}
 	wantSameEnd(t, out, unbroken)
+}
+
+type failing struct{}
+
+func (*failing) Spec() chain.Spec { return chain.Spec{Name: "failing", Role: chain.StepScheduler} }
+
+func (*failing) Step(in *chain.Input, out *chain.Output) error {
+	if out.StepSize = chain.Known(1e-4); in.Step == 5 {
+		return errors.New("out of ideas")
+	}
+	return nil
+}
+
+func TestADeadSchedulerIsInTheSummaryTheReportAndTheError(t *testing.T) {
+	self, err := os.Executable()
+	check(t, err)
+	s, out := tinySettings(t), t.TempDir()
+	s.Config = filepath.Join(t.TempDir(), "estune.yaml")
+	check(t, os.WriteFile(s.Config, fmt.Appendf(nil, "without: stepsize\nexternal: {failing: {command: [%q, %s]}}", self, failingArgument), 0o644))
+	// Resuming a run that has ended only writes its files again.
+	for _, o := range []Options{{Settings: s, Out: out}, {Out: out, Resume: true}} {
+		summary, err := Train(t.Context(), o)
+		if !errors.Is(err, ErrSpoiled) || strings.Count(summary.String(), "out of ideas") != 1 {
+			t.Fatalf("the run ends with %v, and\n%v", err, summary)
+		}
+		if !strings.Contains(readFile(t, out, SummaryFile), `"failures"`) || !strings.Contains(readFile(t, out, ReportFile), "but a plugin failed") {
+			t.Error("the files do not tell of the failure")
+		}
+	}
+}
+
+func TestARunThatEndsFarAboveItsBestFails(t *testing.T) {
+	s := tinySettings(t)
+	s.Config, s.Rate, s.Optimizer, s.Steps = filepath.Join(t.TempDir(), "estune.yaml"), "0.1", sgd, 200
+	check(t, os.WriteFile(s.Config, []byte("mode: monitor\n"), 0o644))
+	summary, err := Train(t.Context(), Options{Settings: s, Out: t.TempDir(), Observe: func(_ context.Context, m Moment) error {
+		for v := range m.Store.Scope("model").IterVariables() {
+			if m.Step == 180 && v.Trainable {
+				check(t, v.SetValue(tensors.FromShape(v.Shape())))
+			}
+		}
+		return nil
+	}})
+	if !errors.Is(err, ErrSpoiled) || !strings.Contains(summary.String(), "ends far above its best") {
+		t.Errorf("the run ends with %v, and\n%v", err, summary)
+	}
 }

@@ -24,6 +24,9 @@ const (
 // ErrInterrupted is wrapped by the error of a run whose context ended. The run was saved first.
 var ErrInterrupted = errors.New("interrupted")
 
+// ErrSpoiled is wrapped by the error of a run that reached its end, with all its files, and whose result is in doubt.
+var ErrSpoiled = errors.New("the run finished, but its result is in doubt")
+
 // ResumableError ended a run that can go on from the checkpoint of Step.
 type ResumableError struct {
 	Err  error
@@ -104,7 +107,7 @@ func Train(ctx context.Context, o Options) (_ *Summary, err error) {
 		return nil, err
 	}
 	summary, err := s.run(ctx)
-	if err != nil && !errors.Is(err, errHopeless) {
+	if err != nil && !errors.Is(err, errHopeless) && !errors.Is(err, ErrSpoiled) {
 		err = &ResumableError{Err: err, Step: s.savedStep, Out: s.folder.Path}
 	}
 	return summary, err

@@ -114,7 +114,7 @@ func TestGradientsThatOverflowNeverReachTheWeights(t *testing.T) {
 	out := t.TempDir()
 	_, err = Train(t.Context(), Options{Settings: s, Out: out, Progress: &progress, CheckpointEvery: 1})
 	wantError(t, err, "not finite", "--lr auto")
-	if strings.Count(progress.String(), "skipped") != 1 {
+	if strings.Count(progress.String(), "was skipped") != 1 || strings.Count(progress.String(), "many steps are being skipped") != 1 {
 		t.Errorf("the progress is %q", progress.String())
 	}
 	variables := finalVariables(t, out)

@@ -43,6 +43,11 @@ type Course struct {
 	// Limited counts the updates whose step a limit cut, and Skipped the gradients that were dropped.
 	Limited int64 `json:"limited_updates"`
 	Skipped int64 `json:"skipped_updates"`
+	// Recoveries counts the times that the run went back to earlier weights.
+	Recoveries int `json:"recoveries,omitzero"`
+	// Warnings are the first few events that were trouble. Failures says what spoils the result.
+	Warnings []string `json:"warnings,omitempty"`
+	Failures []string `json:"failures,omitempty"`
 	// StopReason says why a plugin ended the run early, if one did.
 	StopReason string `json:"stop_reason,omitzero"`
 }
@@ -51,6 +56,13 @@ func (c *Course) add(last *chain.Input) {
 	d := &last.Decision
 	if d.Stop {
 		c.StopReason = "stopped: " + d.StopReason
+	}
+	for _, event := range last.Events {
+		c.addEvent(event, last.Step+1)
+	}
+	if d.GoBack {
+		c.Recoveries++
+		return
 	}
 	if d.Skip {
 		c.Skipped++
@@ -61,6 +73,20 @@ func (c *Course) add(last *chain.Input) {
 	}
 	c.FirstLoss = chain.Known(c.FirstLoss.Or(last.Observation.Loss))
 	c.LargestStepSize, c.LargestBatch = max(c.LargestStepSize, d.StepSize), max(c.LargestBatch, last.Observation.BatchSize)
+}
+
+const maxWarnings = 10
+
+func (c *Course) addEvent(event chain.Event, step int64) {
+	if !event.IsTrouble() || event.Name == chain.EventStop {
+		return
+	}
+	if len(c.Warnings) < maxWarnings {
+		c.Warnings = append(c.Warnings, fmt.Sprintf("step %d: %s", step, event.Message))
+	}
+	if event.Name == chain.EventPluginFailed || event.Name == chain.EventSkipping {
+		c.Failures = append(c.Failures, event.Message)
+	}
 }
 
 // String is the closing summary for a person.
@@ -89,6 +115,9 @@ func (s *Summary) String() string {
 	}
 	if s.Skipped > 0 {
 		row("skipped", "%d bad gradients never reached the weights; the log says why", s.Skipped)
+	}
+	for _, warning := range s.Warnings {
+		row("warning", "%s", warning)
 	}
 	if s.StopReason != "" {
 		row("ended early", "%s", s.StopReason)

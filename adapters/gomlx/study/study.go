@@ -182,7 +182,8 @@ func (p *plan) train(ctx context.Context, a *arm, repeat int, folder *run.Folder
 			return r.observe(ctx, m)
 		},
 	})
-	if err != nil {
+	// A study is of whatever run there was, and the log has the warnings.
+	if err != nil && !errors.Is(err, run.ErrSpoiled) {
 		return err
 	}
 	rows, err := readMeasurements(filepath.Join(summary.Folder, run.LogFile))

@@ -19,6 +19,7 @@ import (
 
 type flags struct {
 	mode, rate, schedule, log, config string
+	quiet                             bool
 	options                           pipe.Options
 }
 
@@ -43,6 +44,7 @@ batch and what to measure next. A line that cannot be used is answered {"error":
 	set.StringVar(&f.log, "log", "", "add the run's events to this `file`, for estune report")
 	set.StringVar(&f.config, "config", "", "configuration `file` with the chain and its settings; flags override it")
 	set.BoolVar(&f.options.Terse, "terse", false, "reply to a step with only what the loop must act on")
+	set.BoolVar(&f.quiet, "quiet", false, "leave warnings to the replies, and off standard error")
 	return cmd
 }
 
@@ -92,6 +94,9 @@ func (f *flags) serve(cmd *cobra.Command) (err error) {
 	c, err := plan.NewChain()
 	if err != nil {
 		return err
+	}
+	if c.Warnings = cmd.ErrOrStderr(); f.quiet {
+		c.Warnings = nil
 	}
 	return errors.Join(pipe.NewServer(c, f.options).Serve(directly(cmd.InOrStdin(), cmd.OutOrStdout())), c.Close())
 }

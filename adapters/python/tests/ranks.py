@@ -19,6 +19,7 @@ CASES = {
     "accumulation": {"optimizer": "momentum", "passes": 2},
     "zero gradients": {"second_factor": lambda k: 0.0},
     "one overflow": {"optimizer": "adamw", "second_factor": lambda k: float("inf") if k == 4 else 1.0},
+    "collapse": {"optimizer": "adamw", "wreck_at": 8},
     "resumed": {"optimizer": "adamw", "resume_at": 6},
 }
 
@@ -27,7 +28,7 @@ def run(case, rank):
     return train(rank, **CASES[case])
 
 
-def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k: 1.0, resume_at=None):
+def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k: 1.0, resume_at=None, wreck_at=None):
     model, steps = smooth(), []
     if rank is not None:
         model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -41,6 +42,10 @@ def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k
                     dist.broadcast_object_list(states)
                 opt = tuned(model, optimizer, **options)
                 opt.load_state_dict(states[0])
+
+            if k == wreck_at:
+                for p in model.parameters():
+                    p.data.mul_(100)
 
             def backward(k=k):
                 model.zero_grad(set_to_none=False)

@@ -44,7 +44,7 @@ def test_a_released_state_resumes_and_trains_on(wire, optimizer, mode, passes):
 
     wire.forced = {"measure": EVERYTHING}
     run.make_passes(passes, 62)
-    assert_same_lines(wire.lines, [saved["next_line"]])
+    assert_same_lines(wire.lines, [saved["next_line"] | {"can_go_back": True}])
     assert "probe" in wire.lines[0] and not wire.events("not loaded")
     assert saved["next_step"] / 4 < run.opt.step_size < 4 * saved["next_step"]
 

@@ -36,6 +36,7 @@ const (
 	Measure_MEASURE_METRIC       Measure = 8
 	Measure_MEASURE_DISTANCE     Measure = 16
 	Measure_MEASURE_WEIGHTS      Measure = 32
+	Measure_MEASURE_KEPT_LOSS    Measure = 64
 )
 
 // Enum value maps for Measure.
@@ -48,6 +49,7 @@ var (
 		8:  "MEASURE_METRIC",
 		16: "MEASURE_DISTANCE",
 		32: "MEASURE_WEIGHTS",
+		64: "MEASURE_KEPT_LOSS",
 	}
 	Measure_value = map[string]int32{
 		"MEASURE_NONE":         0,
@@ -57,6 +59,7 @@ var (
 		"MEASURE_METRIC":       8,
 		"MEASURE_DISTANCE":     16,
 		"MEASURE_WEIGHTS":      32,
+		"MEASURE_KEPT_LOSS":    64,
 	}
 )
 
@@ -276,7 +279,7 @@ func (x *Settings) GetJson() string {
 type Spec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// One of screen, monitor, batch_scheduler, step_scheduler, limit and sink.
+	// One of screen, monitor, batch_scheduler, step_scheduler, limit, supervisor and sink.
 	Role          string    `protobuf:"bytes,2,opt,name=role,proto3" json:"role,omitempty"`
 	Doc           string    `protobuf:"bytes,3,opt,name=doc,proto3" json:"doc,omitempty"`
 	Needs         []*Signal `protobuf:"bytes,4,rep,name=needs,proto3" json:"needs,omitempty"`
@@ -679,6 +682,8 @@ type Observation struct {
 	Budget           int64                  `protobuf:"varint,15,opt,name=budget,proto3" json:"budget,omitempty"`
 	FixedBatch       bool                   `protobuf:"varint,16,opt,name=fixed_batch,json=fixedBatch,proto3" json:"fixed_batch,omitempty"`
 	RefusedBatch     int64                  `protobuf:"varint,17,opt,name=refused_batch,json=refusedBatch,proto3" json:"refused_batch,omitempty"`
+	KeptLoss         *float64               `protobuf:"fixed64,18,opt,name=kept_loss,json=keptLoss,proto3,oneof" json:"kept_loss,omitempty"`
+	CanGoBack        bool                   `protobuf:"varint,19,opt,name=can_go_back,json=canGoBack,proto3" json:"can_go_back,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -830,6 +835,20 @@ func (x *Observation) GetRefusedBatch() int64 {
 		return x.RefusedBatch
 	}
 	return 0
+}
+
+func (x *Observation) GetKeptLoss() float64 {
+	if x != nil && x.KeptLoss != nil {
+		return *x.KeptLoss
+	}
+	return 0
+}
+
+func (x *Observation) GetCanGoBack() bool {
+	if x != nil {
+		return x.CanGoBack
+	}
+	return false
 }
 
 type Probe struct {
@@ -1048,6 +1067,8 @@ type Decision struct {
 	Skip           bool                   `protobuf:"varint,8,opt,name=skip,proto3" json:"skip,omitempty"`
 	Stop           bool                   `protobuf:"varint,9,opt,name=stop,proto3" json:"stop,omitempty"`
 	StopReason     string                 `protobuf:"bytes,10,opt,name=stop_reason,json=stopReason,proto3" json:"stop_reason,omitempty"`
+	Keep           bool                   `protobuf:"varint,11,opt,name=keep,proto3" json:"keep,omitempty"`
+	GoBack         bool                   `protobuf:"varint,12,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -1152,6 +1173,20 @@ func (x *Decision) GetStopReason() string {
 	return ""
 }
 
+func (x *Decision) GetKeep() bool {
+	if x != nil {
+		return x.Keep
+	}
+	return false
+}
+
+func (x *Decision) GetGoBack() bool {
+	if x != nil {
+		return x.GoBack
+	}
+	return false
+}
+
 type Event struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1224,6 +1259,8 @@ type Output struct {
 	Signals   []*Reading             `protobuf:"bytes,8,rep,name=signals,proto3" json:"signals,omitempty"`
 	// Why the step failed. The plugin gets no more steps.
 	Error         *string `protobuf:"bytes,9,opt,name=error,proto3,oneof" json:"error,omitempty"`
+	Keep          bool    `protobuf:"varint,10,opt,name=keep,proto3" json:"keep,omitempty"`
+	GoBack        bool    `protobuf:"varint,11,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1319,6 +1356,20 @@ func (x *Output) GetError() string {
 		return *x.Error
 	}
 	return ""
+}
+
+func (x *Output) GetKeep() bool {
+	if x != nil {
+		return x.Keep
+	}
+	return false
+}
+
+func (x *Output) GetGoBack() bool {
+	if x != nil {
+		return x.GoBack
+	}
+	return false
 }
 
 type StateChunk struct {
@@ -1420,7 +1471,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05noise\x18\x05 \x01(\v2\x1d.estune.plugin.v1.NoiseSampleR\x05noise\x123\n" +
 	"\asignals\x18\x06 \x03(\v2\x19.estune.plugin.v1.ReadingR\asignals\x126\n" +
 	"\bdecision\x18\a \x01(\v2\x1a.estune.plugin.v1.DecisionR\bdecision\x12/\n" +
-	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\"\xee\x05\n" +
+	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\"\xbe\x06\n" +
 	"\vObservation\x12\x12\n" +
 	"\x04loss\x18\x01 \x01(\x01R\x04loss\x12\x1d\n" +
 	"\n" +
@@ -1447,13 +1498,17 @@ const file_plugin_proto_rawDesc = "" +
 	"\x06budget\x18\x0f \x01(\x03R\x06budget\x12\x1f\n" +
 	"\vfixed_batch\x18\x10 \x01(\bR\n" +
 	"fixedBatch\x12#\n" +
-	"\rrefused_batch\x18\x11 \x01(\x03R\frefusedBatchB\x16\n" +
+	"\rrefused_batch\x18\x11 \x01(\x03R\frefusedBatch\x12 \n" +
+	"\tkept_loss\x18\x12 \x01(\x01H\x06R\bkeptLoss\x88\x01\x01\x12\x1e\n" +
+	"\vcan_go_back\x18\x13 \x01(\bR\tcanGoBackB\x16\n" +
 	"\x14_metric_grad_norm_sqB\x0f\n" +
 	"\r_part_norm_sqB\x10\n" +
 	"\x0e_grad_varianceB\x0e\n" +
 	"\f_distance_sqB\x11\n" +
 	"\x0f_weight_norm_sqB\x10\n" +
-	"\x0e_own_step_size\"\xa8\x01\n" +
+	"\x0e_own_step_sizeB\f\n" +
+	"\n" +
+	"_kept_loss\"\xa8\x01\n" +
 	"\x05Probe\x12\x1c\n" +
 	"\tcurvature\x18\x01 \x01(\x01R\tcurvature\x12 \n" +
 	"\fstep_norm_sq\x18\x02 \x01(\x01R\n" +
@@ -1471,7 +1526,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05parts\x18\x01 \x01(\x03R\x05parts\x12\x12\n" +
 	"\x04loss\x18\x02 \x01(\x01R\x04loss\x12)\n" +
 	"\x11full_grad_norm_sq\x18\x03 \x01(\x01R\x0efullGradNormSq\x12\x14\n" +
-	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\xb4\x02\n" +
+	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\xe1\x02\n" +
 	"\bDecision\x12\x1b\n" +
 	"\tstep_size\x18\x01 \x01(\x01R\bstepSize\x12\x1b\n" +
 	"\tstep_rule\x18\x02 \x01(\tR\bstepRule\x12\x1f\n" +
@@ -1486,11 +1541,13 @@ const file_plugin_proto_rawDesc = "" +
 	"\x04stop\x18\t \x01(\bR\x04stop\x12\x1f\n" +
 	"\vstop_reason\x18\n" +
 	" \x01(\tR\n" +
-	"stopReason\"M\n" +
+	"stopReason\x12\x12\n" +
+	"\x04keep\x18\v \x01(\bR\x04keep\x12\x17\n" +
+	"\ago_back\x18\f \x01(\bR\x06goBack\"M\n" +
 	"\x05Event\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06plugin\x18\x02 \x01(\tR\x06plugin\x12\x18\n" +
-	"\amessage\x18\x03 \x01(\tR\amessage\"\xbc\x02\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\"\xe9\x02\n" +
 	"\x06Output\x12 \n" +
 	"\tstep_size\x18\x01 \x01(\x01H\x00R\bstepSize\x88\x01\x01\x12\x1d\n" +
 	"\n" +
@@ -1501,14 +1558,17 @@ const file_plugin_proto_rawDesc = "" +
 	"\ameasure\x18\x06 \x01(\rR\ameasure\x12/\n" +
 	"\x06events\x18\a \x03(\v2\x17.estune.plugin.v1.EventR\x06events\x123\n" +
 	"\asignals\x18\b \x03(\v2\x19.estune.plugin.v1.ReadingR\asignals\x12\x19\n" +
-	"\x05error\x18\t \x01(\tH\x01R\x05error\x88\x01\x01B\f\n" +
+	"\x05error\x18\t \x01(\tH\x01R\x05error\x88\x01\x01\x12\x12\n" +
+	"\x04keep\x18\n" +
+	" \x01(\bR\x04keep\x12\x17\n" +
+	"\ago_back\x18\v \x01(\bR\x06goBackB\f\n" +
 	"\n" +
 	"_step_sizeB\b\n" +
 	"\x06_error\":\n" +
 	"\n" +
 	"StateChunk\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x18\n" +
-	"\aversion\x18\x02 \x01(\x03R\aversion*\x9a\x01\n" +
+	"\aversion\x18\x02 \x01(\x03R\aversion*\xb1\x01\n" +
 	"\aMeasure\x12\x10\n" +
 	"\fMEASURE_NONE\x10\x00\x12\x11\n" +
 	"\rMEASURE_PROBE\x10\x01\x12\x11\n" +
@@ -1516,7 +1576,8 @@ const file_plugin_proto_rawDesc = "" +
 	"\x14MEASURE_SAMPLE_GRADS\x10\x04\x12\x12\n" +
 	"\x0eMEASURE_METRIC\x10\b\x12\x14\n" +
 	"\x10MEASURE_DISTANCE\x10\x10\x12\x13\n" +
-	"\x0fMEASURE_WEIGHTS\x10 2\x93\x03\n" +
+	"\x0fMEASURE_WEIGHTS\x10 \x12\x15\n" +
+	"\x11MEASURE_KEPT_LOSS\x10@2\x93\x03\n" +
 	"\x06Plugin\x12B\n" +
 	"\bDescribe\x12\x17.estune.plugin.v1.Empty\x1a\x1d.estune.plugin.v1.Description\x12?\n" +
 	"\tConfigure\x12\x1a.estune.plugin.v1.Settings\x1a\x16.estune.plugin.v1.Spec\x12D\n" +

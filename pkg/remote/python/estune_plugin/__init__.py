@@ -8,6 +8,7 @@ from ._plugin import Plugin, Step, setting
 from ._serve import serve
 from .plugin_pb2 import (
     MEASURE_DISTANCE,
+    MEASURE_KEPT_LOSS,
     MEASURE_METRIC,
     MEASURE_NOISE,
     MEASURE_PROBE,
@@ -20,6 +21,7 @@ from .plugin_pb2 import (
 
 __all__ = [
     "MEASURE_DISTANCE",
+    "MEASURE_KEPT_LOSS",
     "MEASURE_METRIC",
     "MEASURE_NOISE",
     "MEASURE_PROBE",

@@ -6,6 +6,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 MEASURE_DISTANCE: Measure
+MEASURE_KEPT_LOSS: Measure
 MEASURE_METRIC: Measure
 MEASURE_NOISE: Measure
 MEASURE_NONE: Measure
@@ -14,9 +15,11 @@ MEASURE_SAMPLE_GRADS: Measure
 MEASURE_WEIGHTS: Measure
 
 class Decision(_message.Message):
-    __slots__ = ["batch_reason", "batch_size", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
+    __slots__ = ["batch_reason", "batch_size", "go_back", "keep", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
     BATCH_REASON_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GO_BACK_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
     STEP_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +30,8 @@ class Decision(_message.Message):
     WANTED_STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
     batch_reason: str
     batch_size: int
+    go_back: bool
+    keep: bool
     measure: int
     skip: bool
     step_reason: str
@@ -35,7 +40,7 @@ class Decision(_message.Message):
     stop: bool
     stop_reason: str
     wanted_step_size: float
-    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ..., keep: bool = ..., go_back: bool = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ["settings"]
@@ -90,13 +95,15 @@ class NoiseSample(_message.Message):
     def __init__(self, parts: _Optional[int] = ..., loss: _Optional[float] = ..., full_grad_norm_sq: _Optional[float] = ..., noise: _Optional[float] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ["batch_size", "budget", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
+    __slots__ = ["batch_size", "budget", "can_go_back", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "kept_loss", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
+    CAN_GO_BACK_FIELD_NUMBER: _ClassVar[int]
     DISTANCE_SQ_FIELD_NUMBER: _ClassVar[int]
     FIXED_BATCH_FIELD_NUMBER: _ClassVar[int]
     GRAD_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     GRAD_VARIANCE_FIELD_NUMBER: _ClassVar[int]
+    KEPT_LOSS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     METRIC_GRAD_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
@@ -110,10 +117,12 @@ class Observation(_message.Message):
     WEIGHT_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     budget: int
+    can_go_back: bool
     distance_sq: float
     fixed_batch: bool
     grad_norm_sq: float
     grad_variance: float
+    kept_loss: float
     loss: float
     metric_grad_norm_sq: float
     non_finite: bool
@@ -125,7 +134,7 @@ class Observation(_message.Message):
     probe: Probe
     refused_batch: int
     weight_norm_sq: float
-    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ...) -> None: ...
+    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ["dampening", "momentum", "nesterov", "preconditioned"]
@@ -140,10 +149,12 @@ class Optimizer(_message.Message):
     def __init__(self, momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: bool = ..., preconditioned: bool = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ["batch_size", "error", "events", "measure", "reason", "signals", "skip", "step_size", "stop"]
+    __slots__ = ["batch_size", "error", "events", "go_back", "keep", "measure", "reason", "signals", "skip", "step_size", "stop"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    GO_BACK_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
@@ -153,13 +164,15 @@ class Output(_message.Message):
     batch_size: int
     error: str
     events: _containers.RepeatedCompositeFieldContainer[Event]
+    go_back: bool
+    keep: bool
     measure: int
     reason: str
     signals: _containers.RepeatedCompositeFieldContainer[Reading]
     skip: bool
     step_size: float
     stop: bool
-    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ..., keep: bool = ..., go_back: bool = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ["cross", "curvature", "difference_sq", "step_norm_sq"]

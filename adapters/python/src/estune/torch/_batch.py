@@ -45,6 +45,8 @@ class Batch:
     """The terms of ‖g‖² straight after the latest pass, before any clipping."""
     sample_grads: list[list[float]] = field(default_factory=list)
     is_retained: bool = False
+    kept_losses: list[Tensor | None] = field(default_factory=list)
+    """Each pass's loss at the kept weights, if that was asked for."""
 
     @classmethod
     def empty(cls, by_element: bool) -> "Batch":

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from estune._pipe import Pipe, PipeError
 from estune.torch._ranks import Ranks
 
-_MEASURES = ("probe", "noise", "sample_grads", "metric", "distance", "weights")
-_WARNINGS = ("unavailable", "plugin_failed", "state_dropped", "stop")
+_MEASURES = ("probe", "noise", "sample_grads", "metric", "distance", "weights", "kept_loss")
 logger = logging.getLogger("estune")
 
 
@@ -18,6 +17,8 @@ class Decision(NamedTuple):
     """0 if no plugin asks for one."""
     skip: bool
     stop: bool
+    keep: bool
+    go_back: bool
     measure: Collection[str]
 
 
@@ -25,10 +26,10 @@ class Chain:
     def __init__(self, flags: Sequence[str], ranks: Ranks) -> None:
         self._ranks = ranks
         self._pipe: Pipe | None = None
-        self.events: list[dict[str, str]] = []
+        self.events: list[dict[str, Any]] = []
 
         def start() -> dict[str, Any]:
-            self._pipe = Pipe("--terse", *flags)
+            self._pipe = Pipe("--terse", "--quiet", *flags)
             return self._pipe.ask({"command": "status"})
 
         self.first_measure = self._share(start).measure
@@ -43,25 +44,26 @@ class Chain:
     def _share(self, ask: Callable[[], dict[str, Any]]) -> Decision:
         if self._ranks.count == 1:
             return self._read(ask())
-        values: Sequence[float] = [0.0] * (5 + len(_MEASURES))
+        values: Sequence[float] = [0.0] * (len(Decision._fields) + len(_MEASURES))
         try:
             if self._ranks.index == 0:
                 decision = self._read(ask())
-                values = [1.0, *decision[:4], *(name in decision.measure for name in _MEASURES)]
+                values = [1.0, *decision[:-1], *(name in decision.measure for name in _MEASURES)]
         finally:  # The other ranks wait for this call, whatever has happened.
             values = self._ranks.from_first(values)
-        is_decided, step_size, batch_size, skip, stop, *asked = values
+        is_decided, step_size, batch_size, skip, stop, keep, go_back, *asked = values
         if not is_decided:
             raise PipeError("estune failed on the first rank, which has the message")
         measure = [name for name, is_asked in zip(_MEASURES, asked, strict=True) if is_asked]
-        return Decision(step_size, int(batch_size), bool(skip), bool(stop), measure)
+        return Decision(step_size, int(batch_size), bool(skip), bool(stop), bool(keep), bool(go_back), measure)
 
     def _read(self, reply: dict[str, Any]) -> Decision:
         self.events = reply.get("events", [])
         for event in self.events:
-            logger.log(logging.WARNING if event["name"] in _WARNINGS else logging.INFO, "estune: %s", event["message"])
+            logger.log(logging.WARNING if "warning" in event else logging.INFO, "estune: %s", event["message"])
         step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
-        return Decision(step_size, batch_size, "skip" in reply, "stop" in reply, reply.get("measure", ()))
+        skip, stop, keep, go_back = "skip" in reply, "stop" in reply, "keep" in reply, "go_back" in reply
+        return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
 
     def close(self) -> None:
         if self._pipe:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from estune.torch._vectors import gradients
+
 
 class RandomState:
     """The state of PyTorch's default generators on the CPU and on some devices."""
@@ -38,17 +40,24 @@ def same_randomness(params: Iterable[Tensor]) -> Iterator[None]:
             numpy.set_state(states[2])
 
 
-def compiled_owners(params: Iterable[Tensor]) -> list[nn.Module]:
+def compiled_owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """If the program uses torch.compile, the modules that hold params. Compiled code runs no hook to reveal them."""
     if not any(map(callable, getattr(torch._dynamo.eval_frame, "cached_backends", {0: callable}).values())):
         return []
-    own = set(params)
+    return owners(params)
+
+
+def owners(params: Sequence[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold any of params, in the order of those."""
+    places = {p: place for place, p in enumerate(params)}
     modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and hasattr(m, "_modules"))
-    return [module for module in modules if not own.isdisjoint(module.parameters())]
+    first = {m: min(held) for m in modules if (held := [places[p] for p in m.parameters() if p in places])}
+    inner = {child for module in first for child in module.children()}
+    return sorted(first.keys() - inner, key=first.__getitem__)
 
 
 @contextlib.contextmanager
-def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], *, are_all_known: bool) -> Iterator[None]:
+def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], are_all_known: bool) -> Iterator[None]:
     """Put back the buffers of the known modules and of any that run, and their gradients other than own's."""
     seen: set[nn.Module] = set()
     buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
@@ -98,3 +107,24 @@ def other_weights(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
         yield
     finally:
         swap(values.items())
+
+
+@contextlib.contextmanager
+def at_other_weights(
+    values: Mapping[Tensor, Tensor], params: Sequence[Tensor], modules: contextlib.AbstractContextManager[None]
+) -> Iterator[None]:
+    """Let a closure run at other weights, and leave all as if it had not been called."""
+    had_grad = set(gradients(params))
+    for p in params:
+        p.grad = None
+    try:
+        with same_randomness(params), modules, other_weights(values), torch.enable_grad():
+            yield
+    finally:
+        for p in params:
+            if p not in had_grad:
+                p.grad = None
+            elif p.grad is None:
+                p.grad = torch.zeros_like(p)
+            else:
+                p.grad.detach().zero_()

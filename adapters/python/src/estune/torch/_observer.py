@@ -65,6 +65,10 @@ class Observer:
         for value in batch.losses if loss is None else [loss]:
             if value is not None:
                 sums.add("loss", value)
+        is_compared = loss is None and len(batch.kept_losses) == len(batch.losses) and len(batch.losses) > 0
+        for value in batch.kept_losses if is_compared else ():
+            if value is not None:
+                sums.add("kept", value)
         for value in batch.raw_norm_sq:
             sums.add("raw", value)
         if overflow is not None and scale is not None:
@@ -73,6 +77,7 @@ class Observer:
         found = sums.fetch()
         found["scale"] = factor = found.get("scale") or 1.0
         found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
+        found["kept"], found["compared"] = found["kept"] * self._update.sign / factor, is_compared
         found["samples"], found["probes"] = sum(batch.sizes), probe is not None
         self.clipping.observe(found["grad"], found["raw"] / factor / factor)
         if squares is not None:
@@ -129,14 +134,16 @@ class Observer:
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""
-        means, totals = ("loss", "part", "curvature", "grad"), ("samples", "parts", "ranks_with_parts", "probes")
-        names = (*means, *totals, "overflow")
+        means, totals = ("loss", "part", "curvature", "grad", "kept"), ("samples", "parts", "ranks_with_parts", "probes")
+        names = (*means, *totals, "overflow", "compared")
         for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
             found[name] = value / self._ranks.count if name in means else value
 
     def _line(self, found: defaultdict[str, float], probe: Probe | None, has_metric: bool) -> dict[str, Any]:
         ranks, measure, size = self._ranks.count, self._recorder.measure, max(1, int(found["samples"]))
-        line: dict[str, Any] = {"batch_size": size}
+        line: dict[str, Any] = {"batch_size": size, "can_go_back": True}
+        if found["compared"] == ranks:
+            line.update(loss=found["loss"], kept_loss=found["kept"])
         if found["overflow"] or not math.isfinite(found["loss"] + found["grad"]):
             return line | {"non_finite": True}
         line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)

@@ -11,6 +11,7 @@ from estune._pipe import PipeError
 from estune.torch import _state
 from estune.torch._backward import watch
 from estune.torch._chain import Chain, logger
+from estune.torch._kept import Kept
 from estune.torch._observer import Observer
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
@@ -74,7 +75,7 @@ class TunedOptimizer(Optimizer):
         return self._is_stopped or 0 < self._sizes.budget(0) <= self._sizes.progress.samples
 
     @property
-    def events(self) -> list[dict[str, str]]:
+    def events(self) -> list[dict[str, Any]]:
         """What happened in the latest step, on the first rank. Events also go to the logger "estune"."""
         return self._chain.events
 
@@ -170,12 +171,16 @@ class TunedOptimizer(Optimizer):
         decision = self._chain.decide(line)
         self.step_size, self.skipped = decision.step_size, decision.skip
         self._is_stopped |= decision.stop
+        recorder.measure = decision.measure
+        if decision.go_back:
+            recorder.go_back()
         if decision.skip:
             return
+        if decision.keep:
+            recorder.keep()
         if self.done and not self._is_stopped:
             recorder.say_once("unavailable", "the run has passed its stated length, where the schedule ends")
         recorder.probe = None
-        recorder.measure = decision.measure
         recorder.note_clipping(clipping.log_usual != 0)
         if "probe" in decision.measure:
             recorder.probe = Probe.ahead_of_update(recorder.layout, clipping.latest)
@@ -190,6 +195,7 @@ class TunedOptimizer(Optimizer):
             "chain": self._save_chain(),
             "grads": gradients(self._params()) if recorder.has_passes() else {},
             "rank": self._ranks.index,
+            "kept": recorder.kept,
             "sampler": sampler.state_dict() if sampler else None,
             **{name: getattr(holder, name) for holder, name in self._saved_fields()},
         }
@@ -235,6 +241,7 @@ class TunedOptimizer(Optimizer):
         self.wrapped.load_state_dict(plain)
         for holder, name in self._saved_fields():
             setattr(holder, name, own[name])
+        self._recorder.kept = own.get("kept") or Kept()
         for p, grad in own["grads"].items():
             p.grad = grad
         if self._sizes.sampler and own["sampler"]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from estune.torch._isolation import other_weights, same_randomness
+from estune.torch._isolation import at_other_weights
 from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, real
 
 # Of a huge parameter's gradients a probe keeps one element in this many. The error that this adds to the noise sample
@@ -88,26 +88,7 @@ class Probe:
     def rehearse(
         self, closure: Callable[[], object], layout: Layout, same_modules: AbstractContextManager[None]
     ) -> None:
-        """Call closure at the weights before the update, and leave all as if it had not been called."""
-        params = layout.params
-        had_grad = set(gradients(params))
-        for p in params:
-            p.grad = None
-        try:
-            with (
-                same_randomness(params),
-                same_modules,
-                other_weights(self.before),
-                torch.enable_grad(),
-            ):
-                closure()
-                if not self.passes:  # The closure sets the gradients without a backward pass.
-                    self.take_rehearsed(layout)
-        finally:
-            for p in params:
-                if p not in had_grad:
-                    p.grad = None
-                elif p.grad is None:
-                    p.grad = torch.zeros_like(p)
-                else:
-                    p.grad.detach().zero_()
+        with at_other_weights(self.before, layout.params, same_modules):
+            closure()
+            if not self.passes:  # The closure sets the gradients without a backward pass.
+                self.take_rehearsed(layout)

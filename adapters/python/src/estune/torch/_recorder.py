@@ -1,6 +1,8 @@
 """Follows the backward passes between two steps, and takes what cannot be measured later."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,8 @@ from torch.optim import Optimizer
 
 from estune.torch._backward import scale_of
 from estune.torch._batch import Batch
-from estune.torch._isolation import compiled_owners, same_modules
+from estune.torch._isolation import at_other_weights, compiled_owners, owners, same_modules
+from estune.torch._kept import Kept
 from estune.torch._layers import NoRuleError, find_layers, hook_layers
 from estune.torch._probe import Probe
 from estune.torch._sizes import Sizes
@@ -38,12 +41,15 @@ class Recorder:
         self.measure: Collection[str] = ()
         self.batch = Batch.empty(by_element)
         self.probe: Probe | None = None
+        self.kept = Kept()
         self.edits_gradients = True
         self.is_rehearsing = False
         self.tape_failures = 0
         self.notes: list[dict[str, str]] = []
         self.said: list[str] = []
         self._modules = [] if settings.model is None else [settings.model]
+        self._owners: list[weakref.ref[nn.Module]] | None = None
+        self._is_at_kept = False
         self._tape: Tape | None = None
         self._is_tape_checked = False
         self._stamps: list[Any] = []
@@ -62,7 +68,7 @@ class Recorder:
 
     def start_tape(self, is_needed: bool) -> None:
         self.stop_tape()
-        if is_needed and self.probe and self.tape_failures < _MAX_TAPE_FAILURES:
+        if is_needed and (self.probe or self._wants_kept_loss()) and self.tape_failures < _MAX_TAPE_FAILURES:
             self.layout.follow(self._optimizer.param_groups)
             self._tape = Tape(self.layout.params)
 
@@ -77,20 +83,40 @@ class Recorder:
         if self.probe:
             self.probe.forget_batch()
 
+    def keep(self) -> None:
+        self.kept.take(self.layout.params, self._optimizer, self._find_owners())
+
+    def go_back(self) -> None:
+        self.kept.put_back(self._optimizer, self._find_owners())
+        self.probe = None
+
+    def _find_owners(self) -> list[nn.Module]:
+        if self._owners is None:
+            self._owners = [weakref.ref(module) for module in self._modules or owners(self.layout.params)]
+        return [module for reference in self._owners if (module := reference()) is not None]
+
+    def _wants_kept_loss(self) -> bool:
+        return "kept_loss" in self.measure and bool(self.kept.weights)
+
     def rehearse(self, closure: Callable[[], object]) -> None:
-        """Take the probe through the closure, unless the batch began outside it."""
-        if self.probe is None or self.has_passes():
+        """Take what needs other weights through the closure, unless the batch began outside it."""
+        if not (self.probe or self._wants_kept_loss()) or self.has_passes():
             return
         self.stop_tape()
         self.layout.follow(self._optimizer.param_groups)
-        self._modules = self._modules or compiled_owners(self.layout.params)
+        params, are_all_known = self.layout.params, self._settings.model is not None
+        self._modules = self._modules or compiled_owners(params)
         self.is_rehearsing = True
         try:
-            self.probe.forget_batch()
-            modules = same_modules(self._modules, self.layout.params, are_all_known=self._settings.model is not None)
-            self.probe.rehearse(closure, self.layout, modules)
+            if self.probe:
+                self.probe.forget_batch()
+                self.probe.rehearse(closure, self.layout, same_modules(self._modules, params, are_all_known))
+            if self._wants_kept_loss():
+                self._is_at_kept, modules = True, same_modules(self._modules, params, are_all_known)
+                with at_other_weights(self.kept.on_devices(), params, modules):
+                    closure()
         finally:
-            self.is_rehearsing = False
+            self.is_rehearsing = self._is_at_kept = False
 
     def _stamp(self) -> list[Any]:
         """Changes whenever a gradient does."""
@@ -168,6 +194,9 @@ class Recorder:
         if stamps == self._stamps:  # The pass was another model's.
             return
         self._stamps, batch = stamps, self.batch
+        if self._is_at_kept:
+            batch.kept_losses.append(None if loss is None else loss.detach().clone())
+            return
         if self.is_rehearsing and self.probe:
             self.probe.take_rehearsed(self.layout)
             self.probe.passes += 1
@@ -181,6 +210,9 @@ class Recorder:
         # The loop may yet change the loss in place, and reading it would wait for a device.
         batch.losses.append(None if loss is None else loss.item() if loss.is_cpu else loss.detach().clone())
         batch.loss_scale, batch.is_retained = self._scale, retained
+        if self._tape and loss is not None and self._wants_kept_loss():
+            with contextlib.suppress(TapeError), unnoted():
+                batch.kept_losses.append(self._tape.gradient(loss, self.kept.on_devices())[0])
         if self.probe or self.edits_gradients:
             with torch.no_grad():
                 self._measure_pass(loss, retained)

@@ -40,7 +40,7 @@ func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Ro
 		return row, err
 	}
 	for _, m := range chosen {
-		if row.Methods[m.name], err = c.runSeeds(ctx, m, m.tunedTimes*row.Rate); err != nil {
+		if row.Methods[m.Name], err = c.runSeeds(ctx, m, m.TunedTimes*row.Rate); err != nil {
 			return row, err
 		}
 	}
@@ -101,7 +101,7 @@ func (c *contest) sweep(ctx context.Context) (rate float64, best Score, err erro
 		moved = false
 		for _, power := range []int{centre, centre - 1, centre + 1, centre - sweepMargin, centre + sweepMargin} {
 			if _, tried := scores[power]; !tried {
-				if scores[power], err = c.runSeeds(ctx, method{name: sweep}, math.Exp2(float64(power))); err != nil {
+				if scores[power], err = c.runSeeds(ctx, method{Name: sweep}, math.Exp2(float64(power))); err != nil {
 					return 0, best, err
 				}
 			}
@@ -122,8 +122,8 @@ func (c *contest) runSeeds(ctx context.Context, m method, rate float64) (Score, 
 		if err := ctx.Err(); err != nil {
 			return Score{}, err
 		}
-		run := Result{Task: c.task.Name, Fingerprint: c.fingerprint, Method: m.name, Rate: rate, Seed: uint64(seed)}
-		if known, ok := c.ledger.find(run); ok && m.name == sweep {
+		run := Result{Task: c.task.Name, Fingerprint: c.fingerprint, Method: m.Name, Rate: rate, Seed: uint64(seed)}
+		if known, ok := c.ledger.find(run); ok && m.Name == sweep {
 			runs[seed] = known
 			continue
 		}
@@ -145,7 +145,7 @@ func (c *contest) run(m method, r *Result) error {
 		return err
 	}
 	defer t.store.Finalize()
-	if m.name == sweep {
+	if m.Name == sweep {
 		r.Updates, err = c.task.Steps, t.trainPlain(r.Rate)
 	} else {
 		err = c.runTuned(t, m, r)
@@ -157,11 +157,11 @@ func (c *contest) run(m method, r *Result) error {
 }
 
 func (c *contest) runTuned(t *trial, m method, r *Result) (err error) {
-	options := estune.Options{FixedBatch: !m.growth}
-	if options.Recipe, err = c.options.Recipe(m.mode); err != nil {
+	options := estune.Options{FixedBatch: !m.Growth}
+	if options.Recipe, err = c.options.Recipe(m.Mode); err != nil {
 		return err
 	}
-	if !m.unknownLength {
+	if !m.UnknownLength {
 		options.Budget = int64(c.task.Steps * c.task.Batch)
 	}
 	if c.options.Logs {

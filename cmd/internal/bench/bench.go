@@ -16,6 +16,7 @@ import (
 
 	"github.com/estune/estune/adapters/gomlx/data"
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/stress"
 )
 
 // Options says what to run.
@@ -39,7 +40,7 @@ type Options struct {
 
 // Run trains every chosen task under a sweep and under each chosen method.
 func Run(ctx context.Context, o Options) (table *Table, err error) {
-	chosenTasks, taskErr := choose("task", tasks, Tasks(), o.Tasks)
+	chosenNames, taskErr := choose("task", Tasks(), Tasks(), o.Tasks)
 	chosenMethods, methodErr := choose("method", methods, Methods(), o.Methods)
 	sources, sourceErr := newSources(o.Images, o.Text)
 	if err := errors.Join(taskErr, methodErr, sourceErr); err != nil {
@@ -48,7 +49,9 @@ func Run(ctx context.Context, o Options) (table *Table, err error) {
 	if o.Seeds < 1 {
 		return nil, fmt.Errorf("the number of seeds is %d; it must be at least 1", o.Seeds)
 	}
-	chosenTasks = slices.DeleteFunc(slices.Clone(chosenTasks), func(t task) bool { return t.HeldOut && o.SkipHeldOut })
+	chosenTasks := slices.DeleteFunc(slices.Clone(tasks), func(t task) bool {
+		return t.HeldOut && o.SkipHeldOut || !slices.Contains(chosenNames, t.Name)
+	})
 	if err := os.MkdirAll(o.Dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -59,17 +62,23 @@ func Run(ctx context.Context, o Options) (table *Table, err error) {
 	defer func() { err = errors.Join(err, results.file.Close()) }()
 
 	table = &Table{Rows: make([]Row, len(chosenTasks))}
-	group, ctx := errgroup.WithContext(ctx)
+	group, groupCtx := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	for i := range chosenTasks {
 		group.Go(func() (err error) {
 			c := contest{options: &o, task: &chosenTasks[i], ledger: results}
-			if table.Rows[i], err = c.hold(ctx, sources, chosenMethods); err != nil {
+			if table.Rows[i], err = c.hold(groupCtx, sources, chosenMethods); err != nil {
 				return fmt.Errorf("task %s: %w", c.task.Name, err)
 			}
 			fmt.Fprintln(o.Progress, "finished", c.task.Name)
 			return nil
 		})
 	}
-	return table, group.Wait()
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	kinds := stress.Contest{Methods: chosenMethods, Recipe: o.Recipe}
+	table.kinds.methods = chosenMethods
+	table.kinds.outcomes, err = kinds.Hold(ctx, stress.OfKinds(chosenNames, o.Seeds))
+	return table, err
 }

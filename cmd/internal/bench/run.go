@@ -96,6 +96,7 @@ func (t *trial) trainTuned(peak float64, options estune.Options, r *Result) erro
 	if err := trainer.Err(); err != nil {
 		return err
 	}
+	trainer.Chain().Warnings = nil
 	defer trainer.ResetComputationGraphs()
 	err := t.feed(peak, trainer.TrainStep)
 	if err == nil {

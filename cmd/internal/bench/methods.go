@@ -5,36 +5,31 @@ import (
 	"slices"
 
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/stress"
 )
 
 // sweep is the method name of the baseline's runs.
 const sweep = "sweep"
 
-// method is one way of running estune on a task.
-type method struct {
-	name string
-	mode recipe.Mode
-	// tunedTimes is the loop's own rate, as a multiple of the sweep's best.
-	tunedTimes    float64
-	unknownLength bool
-	growth        bool
-}
+type method = stress.Method
 
 var methods = []method{
-	{name: "auto", mode: recipe.Auto},
-	{name: "unknown-length", mode: recipe.Auto, unknownLength: true, growth: true},
-	{name: "growth", mode: recipe.Auto, growth: true},
-	{name: "guard-1", mode: recipe.Guard, tunedTimes: 1},
-	{name: "guard-10", mode: recipe.Guard, tunedTimes: 10},
-	{name: "guard-100", mode: recipe.Guard, tunedTimes: 100},
-	{name: "guard-1000", mode: recipe.Guard, tunedTimes: 1000},
+	{Name: "auto", Mode: recipe.Auto},
+	{Name: "unknown-length", Mode: recipe.Auto, UnknownLength: true, Growth: true},
+	{Name: "growth", Mode: recipe.Auto, Growth: true},
+	{Name: "guard-1", Mode: recipe.Guard, TunedTimes: 1},
+	{Name: "guard-10", Mode: recipe.Guard, TunedTimes: 10},
+	{Name: "guard-100", Mode: recipe.Guard, TunedTimes: 100},
+	{Name: "guard-1000", Mode: recipe.Guard, TunedTimes: 1000},
 }
 
 // Methods lists the ways in which estune is run.
-func Methods() []string { return names(methods, func(m method) string { return m.name }) }
+func Methods() []string { return names(methods, func(m method) string { return m.Name }) }
 
-// Tasks lists the tasks.
-func Tasks() []string { return names(tasks, func(t task) string { return t.Name }) }
+// Tasks lists the tasks, and then the awkward kinds.
+func Tasks() []string {
+	return append(names(tasks, func(t task) string { return t.Name }), stress.Kinds()...)
+}
 
 func names[T any](items []T, name func(T) string) []string {
 	listed := make([]string, len(items))

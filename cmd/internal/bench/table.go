@@ -44,7 +44,10 @@ type Row struct {
 func (r Row) Ratio(method string) float64 { return r.Methods[method].Loss / r.Best.Loss }
 
 // Table is the outcome of a benchmark.
-type Table struct{ Rows []Row }
+type Table struct {
+	Rows  []Row
+	kinds ruinTable
+}
 
 // methods lists those that every row has.
 func (t *Table) methods() []string {
@@ -53,9 +56,22 @@ func (t *Table) methods() []string {
 	})
 }
 
-// Write prints two Markdown tables: each task's loss over the sweep's best, and a summary of each method.
+// Write prints Markdown tables: each task's loss over the sweep's best and a summary of each method, and then what each
+// method loses on the awkward kinds.
 func (t *Table) Write(w io.Writer) error {
-	byTask := [][]string{append([]string{"Task", "Optimizer", "Best rate", "Its loss"}, t.methods()...)}
+	var tables [][][]string
+	if len(t.Rows) > 0 {
+		byTask, summary := t.tables()
+		tables = append(tables, byTask, summary)
+	}
+	if len(t.kinds.outcomes) > 0 {
+		tables = append(tables, t.kinds.byKind(), t.kinds.summary())
+	}
+	return writeTables(w, tables...)
+}
+
+func (t *Table) tables() (byTask, summary [][]string) {
+	byTask = [][]string{append([]string{"Task", "Optimizer", "Best rate", "Its loss"}, t.methods()...)}
 	for _, r := range t.Rows {
 		line := []string{r.Task, r.Optimizer, fmt.Sprintf("2^%g", math.Log2(r.Rate)), fmt.Sprintf("%.4g", r.Best.Loss)}
 		if r.HeldOut {
@@ -66,7 +82,7 @@ func (t *Table) Write(w io.Writer) error {
 		}
 		byTask = append(byTask, line)
 	}
-	summary := [][]string{{"Method", "Tasks", "Median", "Worst", "Mean shortfall", "Accuracy: median, worst", "Updates", "Diverged"}}
+	summary = [][]string{{"Method", "Tasks", "Median", "Worst", "Mean shortfall", "Accuracy: median, worst", "Updates", "Diverged"}}
 	heldOut := slices.DeleteFunc(slices.Clone(t.Rows), func(r Row) bool { return !r.HeldOut })
 	for _, name := range t.methods() {
 		summary = append(summary, append([]string{name, "all"}, summarize(t.Rows, name)...))
@@ -74,11 +90,7 @@ func (t *Table) Write(w io.Writer) error {
 			summary = append(summary, append([]string{name, "held out"}, summarize(heldOut, name)...))
 		}
 	}
-	if err := writeMarkdown(w, byTask); err != nil {
-		return err
-	}
-	fmt.Fprintln(w)
-	return writeMarkdown(w, summary)
+	return byTask, summary
 }
 
 func summarize(rows []Row, method string) []string {
@@ -117,10 +129,15 @@ func formatRatio(ratio float64) string {
 	return fmt.Sprintf("%.3f", ratio)
 }
 
-func writeMarkdown(w io.Writer, lines [][]string) error {
+func writeTables(w io.Writer, tables ...[][]string) error {
 	columns := tabwriter.NewWriter(w, 0, 0, 1, ' ', 0)
-	for _, line := range slices.Insert(lines, 1, slices.Repeat([]string{"---"}, len(lines[0]))) {
-		fmt.Fprintf(columns, "| %s\t|\n", strings.Join(line, "\t| "))
+	for i, lines := range tables {
+		if i > 0 {
+			fmt.Fprintln(columns)
+		}
+		for _, line := range slices.Insert(lines, 1, slices.Repeat([]string{"---"}, len(lines[0]))) {
+			fmt.Fprintf(columns, "| %s\t|\n", strings.Join(line, "\t| "))
+		}
 	}
 	return columns.Flush()
 }

@@ -1,0 +1,102 @@
+package gomlx
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/gomlx/gomlx/core/tensors"
+	"github.com/gomlx/gomlx/ml/model"
+)
+
+// goodScope holds the copy to go back to after a collapse. No graph reads it, so it stays in host memory.
+const goodScope = ownScope + "/good"
+
+// goodCopy lists the variables that have a value under goodScope, in order.
+type goodCopy []string
+
+func hostClone(v *model.Variable) *tensors.Tensor {
+	value, err := v.MustValue().LocalClone()
+	must(err)
+	return value
+}
+
+// keepCopy copies the variables of the given paths, and those under the optimizer's scope.
+func keepCopy(store *model.Store, paths []string, optimizerScope string) goodCopy {
+	paths = slices.Clone(paths)
+	for _, v := range variablesUnder(store, optimizerScope) {
+		paths = append(paths, v.Path())
+	}
+	paths = slices.DeleteFunc(paths, func(path string) bool { return store.GetVariable(path) == nil })
+	for _, path := range paths {
+		value := hostClone(store.GetVariable(path))
+		if kept := store.GetVariable(goodScope + path); kept != nil {
+			must(kept.SetValue(value))
+		} else {
+			store.VariableWithValue(goodScope+path, value).SetTrainable(false)
+		}
+	}
+	return slices.Compact(slices.Sorted(slices.Values(paths)))
+}
+
+func variablesUnder(store *model.Store, scope string) (variables []*model.Variable) {
+	for v := range store.IterVariables() {
+		if scope != "" && strings.HasPrefix(v.Path(), scope+"/") && v.HasValue() {
+			variables = append(variables, v)
+		}
+	}
+	return variables
+}
+
+// claim finds the copy in a store that a checkpoint has filled. It is false if the checkpoint has left a part out.
+func (c goodCopy) claim(store *model.Store) bool {
+	for _, path := range c {
+		kept := store.GetVariable(goodScope + path)
+		if kept == nil {
+			return false
+		}
+		// gomlx loads every variable as trainable.
+		kept.SetTrainable(false)
+	}
+	return true
+}
+
+// valueFor returns a clone of what was kept of a variable, or nil.
+func (c goodCopy) valueFor(store *model.Store, v *model.Variable) *tensors.Tensor {
+	if _, ok := slices.BinarySearch(c, v.Path()); !ok {
+		return nil
+	}
+	if kept := store.GetVariable(goodScope + v.Path()); kept.Shape().Equal(v.Shape()) {
+		return hostClone(kept)
+	}
+	return nil
+}
+
+// putBack also clears those of the optimizer's variables that are newer than the copy.
+func (c goodCopy) putBack(store *model.Store, optimizerScope string) {
+	for _, v := range variablesUnder(store, optimizerScope) {
+		must(v.SetValue(tensors.FromShape(v.Shape())))
+	}
+	for _, path := range c {
+		if v := store.GetVariable(path); v != nil {
+			if value := c.valueFor(store, v); value != nil {
+				must(v.SetValue(value))
+			}
+		}
+	}
+}
+
+// lend gives weights their kept values until the returned function is called.
+func (c goodCopy) lend(store *model.Store, set *weightSet) (giveBack func()) {
+	own := map[*model.Variable]*tensors.Tensor{}
+	for _, w := range set.weights {
+		if value := c.valueFor(store, w.Variable); value != nil {
+			own[w.Variable] = w.MustValue()
+			must(w.SetValuePreservingOld(value))
+		}
+	}
+	return func() {
+		for v, value := range own {
+			must(v.SetValue(value))
+		}
+	}
+}

@@ -1,0 +1,101 @@
+package stress
+
+import (
+	"math"
+	"slices"
+
+	"github.com/estune/estune/pkg/chain"
+)
+
+type optimizerKind string
+
+// The optimizers have PyTorch's default settings, and a momentum of 0.9.
+const (
+	sgd      optimizerKind = "sgd"
+	momentum optimizerKind = "momentum"
+	adam     optimizerKind = "adam"
+
+	beta1, beta2, epsilon = 0.9, 0.999, 1e-8
+)
+
+// usualRate is what people try first. SGD's is for a loss of ordinary scale, so it follows the task's.
+func usualRate(t *Task) float64 {
+	return map[optimizerKind]float64{sgd: 0.1 / t.lossScale(), momentum: 0.01 / t.lossScale(), adam: 0.001}[t.Optimizer]
+}
+
+type optimizer struct {
+	kind optimizerKind
+	// steps is a slice so that recovery can put it back with the moments.
+	first, second, steps []float32
+}
+
+func newOptimizer(kind optimizerKind, size int) *optimizer {
+	return &optimizer{kind, make([]float32, size), make([]float32, size), make([]float32, 1)}
+}
+
+func (o *optimizer) form() chain.Optimizer {
+	return map[optimizerKind]chain.Optimizer{momentum: {Momentum: beta1}, adam: {Momentum: beta1, Dampening: beta1}}[o.kind]
+}
+
+func sqrt(x float32) float32 { return float32(math.Sqrt(float64(x))) }
+
+// debias is Adam's correction of a moment at the coming step.
+func (o *optimizer) debias(beta float64) float32 {
+	return float32(1 / (1 - math.Pow(beta, float64(o.steps[0])+1)))
+}
+
+// metric writes what Adam will divide by once grad has entered it.
+func (o *optimizer) metric(p, grad []float32) {
+	debias := o.debias(beta2)
+	for i, g := range grad {
+		p[i] = sqrt((beta2*o.second[i]+(1-beta2)*g*g)*debias) + epsilon
+	}
+}
+
+func (o *optimizer) step(weights, grad []float32, rate float64) {
+	step, debias1, debias2 := float32(rate), o.debias(beta1), o.debias(beta2)
+	for i, g := range grad {
+		switch o.kind {
+		case momentum:
+			o.first[i] = beta1*o.first[i] + g
+			g = o.first[i]
+		case adam:
+			o.first[i], o.second[i] = beta1*o.first[i]+(1-beta1)*g, beta2*o.second[i]+(1-beta2)*g*g
+			g = o.first[i] * debias1 / (sqrt(o.second[i]*debias2) + epsilon)
+		}
+		weights[i] -= step * g
+	}
+	o.steps[0]++
+}
+
+// prodigy is the Adam form of Prodigy (Mishchenko and Defazio, 2024), with the defaults of prodigyopt 1.1.2.
+type prodigy struct {
+	origin             []float32
+	first, second, sum []float64
+	// distance is its estimate of the way to the solution, and the step size. progress is that estimate's numerator.
+	distance, progress float64
+}
+
+func newProdigy(weights []float32) *prodigy {
+	size := len(weights)
+	return &prodigy{slices.Clone(weights), make([]float64, size), make([]float64, size), make([]float64, size), 1e-6, 0}
+}
+
+// step takes the schedule's factor.
+func (p *prodigy) step(weights, grad []float32, factor float64) {
+	d, memory, length := p.distance, math.Sqrt(beta2), 0.0
+	p.progress *= memory
+	for i := range grad {
+		g := d * float64(grad[i])
+		p.first[i], p.second[i] = beta1*p.first[i]+(1-beta1)*g, beta2*p.second[i]+(1-beta2)*g*g
+		p.sum[i] = memory*p.sum[i] + factor*d*g
+		p.progress += factor * d * g * float64(p.origin[i]-weights[i])
+		length += math.Abs(p.sum[i])
+	}
+	if length > 0 {
+		p.distance = max(d, p.progress/length)
+	}
+	for i := range weights {
+		weights[i] -= float32(factor * d * p.first[i] / (math.Sqrt(p.second[i]) + p.distance*epsilon))
+	}
+}
