@@ -17,7 +17,7 @@ const (
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
 	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2
 	// The distance is spread over at least horizonShare of the run. Without one, a run counts as openLength steps long.
-	horizonShare, openLength = 0.2, 500
+	horizonShare, openLength = 0.2, 400
 	// A run may always cover normShare of its first weights' norm, so that a low start does not keep itself low.
 	normShare = 0.6
 

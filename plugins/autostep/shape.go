@@ -16,7 +16,7 @@ const (
 
 	// A run that may end at any step cannot save its decay for the end. It warms up over openWarmUp steps, and then
 	// falls as 1/√(1 + k/openSteps) to openDecay.
-	openWarmUp = 50
+	openWarmUp = 15
 	openSteps  = 400
 	openDecay  = 0.25
 )
