@@ -20,6 +20,8 @@ const (
 	horizonShare, openLength = 0.2, 400
 	// A run may always cover normShare of its first weights' norm, so that a low start does not keep itself low.
 	normShare = 0.6
+	// Weights may be good already, so without proof that is spread over at least cautiousLength steps.
+	cautiousLength = 700
 
 	// Batches that are not independent make the loss and the distance overstate what the weights have gained. Both
 	// count as the persistence to the power of −distrust.
@@ -36,6 +38,8 @@ type evidence struct {
 	// travelled and start are from D/√(k·E‖g‖²), the step that minimises the convex bound for a distance D: that of the
 	// run so far, and a share of the first weights' norm over the whole run.
 	travelled, start float64
+	// cautious is start for a run of at least cautiousLength steps.
+	cautious float64
 	// brisk is start for a run of at most briskLength steps.
 	brisk float64
 	trust float64
@@ -70,6 +74,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	perDistance := second * math.Sqrt(growth/max(second, in.Signals.Number(signals.LongSecondMoment).Or(0)))
 	e.travelled = e.trust * s.Distance * perDistance / math.Sqrt(max(s.Steps, horizonShare*length))
 	e.start = normShare * s.scale() * perDistance / math.Sqrt(max(s.Steps, length))
+	e.cautious = e.start * math.Sqrt(max(s.Steps, length)/max(s.Steps, length, cautiousLength))
 	e.brisk = normShare * s.scale() * perDistance / math.Sqrt(min(length, briskLength))
 	return e
 }
@@ -79,7 +84,7 @@ func (e *evidence) proven() float64 { return e.trust * max(e.low, e.descent) }
 
 func (e *evidence) allowance(isBounded bool) float64 {
 	reach := max(e.travelled, e.start)
-	allowance := max(e.proven(), min(usualReach*reach, e.high))
+	allowance := max(e.proven(), min(usualReach*max(e.travelled, e.cautious), e.high))
 	if !isBounded {
 		return allowance
 	}

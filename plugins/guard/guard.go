@@ -7,6 +7,7 @@ package guard
 
 import (
 	"fmt"
+	"math"
 
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/signals"
@@ -17,11 +18,11 @@ const Name = "guard"
 
 const (
 	// The loop's step is replaced at tooHigh times the supported one, for good.
-	tooHigh = 20
-	// The first settleSteps have little evidence, so within them it is given back under safeAgain times.
-	settleSteps, safeAgain = 10, 8
-	// The supported step counts as its recent peak, which fades by this much a step.
-	fading = 0.85
+	tooHigh = 24
+	// A verdict of the firstSteps has little evidence, so until settleSteps it is taken back under safeAgain times.
+	firstSteps, settleSteps, safeAgain = 4, 10, 10
+	// The supported step is averaged in logarithms, with this weight on the newest.
+	smoothing = 0.2
 	// A peak that the run has borne for provenSteps is not judged again, nor one within provenSlack of it.
 	provenSteps, provenSlack = 30, 1.5
 	// The replacement follows the loop's schedule once that is under 1/scheduleSlack of its peak.
@@ -66,7 +67,13 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if wanted > s.Peak {
 		s.Peak, s.SincePeak = wanted, 0
 	}
-	s.Supported = max(fading*s.Supported, in.Signals.Number(signals.SupportedStep).Or(auto))
+	if now := in.Signals.Number(signals.SupportedStep).Or(auto); s.Supported == 0 || now == 0 {
+		s.Supported = max(s.Supported, now)
+	} else {
+		weight := max(smoothing, 1/float64(in.Step+1))
+		s.Supported = math.Pow(s.Supported, 1-weight) * math.Pow(now, weight)
+	}
+	was := s.Overruled
 	limit := min(max(tooHigh*s.Supported, provenSlack*s.Proven), chain.MaxMagnitude)
 	if s.Overruled = s.IsFinal || wanted > limit || s.Overruled && wanted > safeAgain*s.Supported; !s.Overruled {
 		if s.SincePeak = min(s.SincePeak+1, provenSteps); s.SincePeak == provenSteps {
@@ -77,7 +84,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		out.StepSize, out.Reason = chain.Known(limit), "the step must stay within reach of the supported one"
 		return nil
 	}
-	if !s.IsFinal && in.Step >= settleSteps {
+	if !s.IsFinal && (in.Step >= settleSteps || !was && in.Step >= firstSteps) {
 		s.IsFinal = true
 		out.Emit(chain.EventOverruled, fmt.Sprintf("the loop's own step size, %.3g, is far above the %.3g that the measurements support, "+
 			"so the automatic one takes its place", wanted, s.Supported))

@@ -7,6 +7,8 @@ const (
 	nearestLag, lags = 3, 16
 	// Under independent batches the persistence stays below 1 + persistenceError/√steps.
 	persistenceError = 2
+	// Its peak fades as steps to the power of −excessFading, since a quiet stretch does not reorder the data.
+	excessFading = 3
 	// A loss has jumped if it is jumpWidths ranges outside the last jumpWindow losses, twice in a row. Their range counts
 	// as at least leastJitters.
 	jumpWindow, jumpWidths, leastJitters = 6, 3.5, 3
@@ -21,6 +23,8 @@ type history struct {
 	// half of the mean distance between neighbours. A falling loss only lowers their ratio.
 	Rise   float64 `json:"rise"`
 	Jitter float64 `json:"jitter"`
+	// Excess is the persistence over 1.
+	Excess float64 `json:"excess"`
 	// Outside is the side on which the last loss was held back, and RoseAt the Count at the latest jump upward.
 	Outside float64 `json:"outside"`
 	RoseAt  float64 `json:"rose_at"`
@@ -52,6 +56,11 @@ func (h *history) add(loss float64, isEarly bool) (counted, jump float64) {
 		h.Rise += weight * (rise/float64(len(earlier)) - h.Rise)
 		h.Jitter += weight * (math.Abs(loss-h.Latest[0])/2 - h.Jitter)
 	}
+	now := 0.0
+	if h.Jitter > 0 {
+		now = min(lags, h.Rise/h.Jitter)/(1+persistenceError/math.Sqrt(h.Count)) - 1
+	}
+	h.Excess = max(0, now, h.Excess*(1-excessFading/(h.Count+excessFading)))
 	copy(h.Latest[1:], h.Latest[:])
 	h.Latest[0], h.Count = loss, h.Count+1
 	return loss, jump
@@ -76,9 +85,4 @@ func (h *history) side(loss float64, isEarly bool) float64 {
 	return 0
 }
 
-func (h *history) persistence() float64 {
-	if h.Jitter == 0 {
-		return 1
-	}
-	return max(1, min(lags, h.Rise/h.Jitter)/(1+persistenceError/math.Sqrt(h.Count)))
-}
+func (h *history) persistence() float64 { return 1 + h.Excess }

@@ -16,7 +16,7 @@ const (
 	peakFading = 0.95
 )
 
-// ceiling bounds the step of a run that has collapsed. Its step sizes are those before the decay.
+// ceiling bounds the step of a run that has collapsed. Its step sizes are those before the warm-up and the decay.
 type ceiling struct {
 	RecentPeak float64 `json:"recent_peak"`
 	// Height was set after Since updates. It is 0 before any collapse.
@@ -29,20 +29,24 @@ func (c *ceiling) lower(step int64) {
 	c.RecentPeak = c.Height
 }
 
+func shapeOf(in *chain.Input) float64 {
+	return in.Signals.Number(signals.WarmUp).Or(1) * in.Signals.Number(signals.Decay).Or(1)
+}
+
 // apply also holds the run to the automatic step: the loop's own may be too high by any factor.
 func (c *ceiling) apply(in *chain.Input, out *chain.Output, isSuspect bool) {
-	step, decay := in.Decision.StepSize, in.Signals.Number(signals.Decay).Or(1)
+	step, shape := in.Decision.StepSize, shapeOf(in)
 	if c.Height > 0 {
 		since := float64(in.Step - c.Since)
-		auto := in.Signals.Number(signals.AutoStep).Or(math.Inf(1)) * in.Signals.Number(signals.WarmUp).Or(1)
+		auto := in.Signals.Number(signals.AutoStep).Or(math.Inf(1))
 		peak := min(auto, c.Height*(1+since/float64(c.Since+liftSteps)))
-		bound := min(peak*decay*min(1, (since+1)/warmUpSteps), chain.MaxMagnitude)
+		bound := min(peak*shape*min(1, (since+1)/warmUpSteps), chain.MaxMagnitude)
 		step, out.StepSize, out.Reason = min(step, bound), chain.Known(bound), "the run has collapsed at a larger step"
 	}
 	if !isSuspect {
 		c.RecentPeak *= peakFading
 	}
-	if decay > 0 {
-		c.RecentPeak = max(c.RecentPeak, min(step/decay, chain.MaxMagnitude))
+	if shape > 0 {
+		c.RecentPeak = max(c.RecentPeak, min(step/shape, chain.MaxMagnitude))
 	}
 }

@@ -28,6 +28,8 @@ const (
 	comparisons = 3
 	// The kept weights are still good if they show under keptShare of the rise.
 	keptShare = 0.3
+	// A shift may be a burst of bad batches that did harm. For probationSteps the copy stays, in case it passes.
+	probationSteps = 100
 	// A loop that cannot compare goes back after blindSteps in a row that are not finite.
 	blindSteps = 30
 )
@@ -59,6 +61,7 @@ type state struct {
 	HasReturned bool  `json:"has_returned"`
 	Compares    bool  `json:"compares"`
 
+	Probation  int `json:"probation"`
 	Recoveries int `json:"recoveries"`
 	// NonFinite counts such steps in a row. Overruled and Wanted are the guard's verdict and the step size before the
 	// limits, as of the last update.
@@ -97,7 +100,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	wasOverruled, isHelpless := s.Overruled, false
 	s.Overruled = in.Signals.Number(signals.Overruled).Or(0) == 1
 	switch {
-	case s.HasCopy && s.Overruled && !wasOverruled && in.Step > s.KeptStep+1 && (in.IsEarly() || !s.Watch.hasImproved()):
+	case s.HasCopy && s.Overruled && !wasOverruled && in.Step > s.KeptStep && (in.IsEarly() || !s.Watch.hasImproved()):
 		s.goBack(out, "the loop's own step size was far too high")
 	case s.HasCopy && s.NonFinite == blindSteps && !s.HasReturned && !s.Compares:
 		s.recover(in, out)
@@ -129,6 +132,12 @@ func (s *state) follow(in *chain.Input) {
 	if q.Asked > 0 {
 		return
 	}
+	s.Probation = max(0, s.Probation-1)
+	if old := s.Kept.Good; s.Probation > 0 && !in.Decision.Skip && o.Loss-old.Level < keptShare*(w.Good.Level-old.Level) {
+		// The rise has mostly passed, so what is left of it is judged by the old marks.
+		*w = s.Kept
+		w.Level, w.HasLeapt, q.HasLeapt = o.Loss, true, true
+	}
 	patience := max(minPatience, min(maxPatience, patienceShare*float64(length(in))))
 	switch {
 	case w.Steps == 0:
@@ -140,6 +149,7 @@ func (s *state) follow(in *chain.Input) {
 		q.Strength = max(0, min(q.Strength-1/patience, (1-calming)*q.Strength))
 	}
 	q.HasLeapt = q.Strength > 0 && (q.HasLeapt || o.NonFinite || w.isLeap(o.Loss))
+	w.HasLeapt = w.HasLeapt || q.HasLeapt && q.Strength >= 1
 	if !in.Decision.Skip {
 		w.add(o.Loss)
 	}
@@ -152,7 +162,7 @@ func (s *state) isTimeToKeep(in *chain.Input) bool {
 	}
 	// The harm of a step size that is still rising may not show in the loss, and the guard may yet overrule it.
 	isOnTrial := in.IsEarly() && in.Decision.WantedStepSize > s.Wanted && in.Signals.Number(signals.Overruled) == chain.Known(0)
-	return in.Step-s.KeptStep >= gap && s.Suspicion.Strength == 0 && s.Watch.isCalm(in.Observation.Loss) && !isOnTrial
+	return in.Step-s.KeptStep >= gap && s.Suspicion.Strength == 0 && s.Probation == 0 && s.Watch.isCalm(in.Observation.Loss) && !isOnTrial
 }
 
 // inquire compares a few batches at the present and the kept weights, and acts on the verdict. It reports whether the
@@ -179,12 +189,15 @@ func (s *state) inquire(in *chain.Input, out *chain.Output) (isHelpless bool) {
 	loss := q.Loss / float64(q.Answered)
 	rise, keptRise := loss-w.Good.Level, q.KeptLoss/float64(q.Answered)-w.Good.Level
 	switch isKeptGood := keptRise < keptShare*rise; {
-	case isKeptGood && q.Better == q.Answered && (w.isHigh(loss, &w.Good) || w.isSevere(loss, &w.Good)):
+	case isKeptGood && q.Better == q.Answered && w.isFar(loss, &w.Good):
 		s.recover(in, out)
 	case loss >= chain.MaxMagnitude/comparisons:
 		// The data is not finite, which is no level to take up.
 	case !isKeptGood && keptRise > w.Good.Margin:
-		out.Emit("shift", "the loss has risen at earlier weights too, so the data or the loss has changed; it is taken as the new level")
+		if s.Probation == 0 {
+			out.Emit("shift", "the loss has risen at earlier weights too, so the data or the loss has changed; it is taken as the new level")
+		}
+		s.Probation = probationSteps
 		w.move(loss)
 		w.Best = w.Good
 	}
@@ -192,14 +205,14 @@ func (s *state) inquire(in *chain.Input, out *chain.Output) (isHelpless bool) {
 }
 
 func (s *state) recover(in *chain.Input, out *chain.Output) {
-	cause := fmt.Sprintf("training collapsed at a step size of %.3g", s.Ceiling.RecentPeak*in.Signals.Number(signals.Decay).Or(1))
+	cause := fmt.Sprintf("training collapsed at a step size of %.3g", s.Ceiling.RecentPeak*shapeOf(in))
 	s.Ceiling.lower(in.Step)
 	s.goBack(out, cause)
 }
 
 func (s *state) goBack(out *chain.Output, cause string) {
 	s.Recoveries, s.HasReturned = s.Recoveries+1, true
-	s.Watch, s.Suspicion, s.NonFinite, s.Setback.HighShare = s.Kept, suspicion{}, 0, 0
+	s.Watch, s.Suspicion, s.NonFinite, s.Probation, s.Setback.HighShare = s.Kept, suspicion{}, 0, 0, 0
 	out.GoBack, out.Reason = true, "the run goes back to earlier weights"
 	out.Set(signals.Recoveries, float64(s.Recoveries))
 	out.Emit(chain.EventRecovery, fmt.Sprintf("%s; the run goes back to its weights after %d updates, and on with a lower step", cause, s.KeptStep))

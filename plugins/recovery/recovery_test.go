@@ -108,6 +108,13 @@ func TestACollapseGoesBackOnceAndLowersTheStep(t *testing.T) {
 	}
 }
 
+func TestHarmDoneByABurstOfBadBatchesIsUndoneWhenItPasses(t *testing.T) {
+	h := world{damage: by(1.5), shift: func(since int) float64 { return map[bool]float64{true: 500}[since < 30] }}.run(t)
+	if len(h.backAt) != 1 || h.backAt[0] < faultAt+30 {
+		t.Errorf("it went back at %v, with the events %v", h.backAt, h.events)
+	}
+}
+
 func TestOnlyACollapseGoesBack(t *testing.T) {
 	burst := func(height float64, steps int) func(int) float64 {
 		return func(since int) float64 { return map[bool]float64{true: height}[since < steps] }
@@ -122,7 +129,8 @@ func TestOnlyACollapseGoesBack(t *testing.T) {
 		"a burst of NaN data":         {world{shift: burst(math.NaN(), 60)}, nil},
 		"a burst that ends mid-check": {world{shift: burst(math.NaN(), 5)}, nil},
 		"a spike that heals":          {world{damage: burst(2, 10)}, nil},
-		"a slow rise":                 {world{damage: func(since int) float64 { return float64(since) / 400 }}, []string{chain.EventSetback}},
+		"a slow rise":                 {world{damage: func(since int) float64 { return float64(since) / 200 }}, []string{chain.EventSetback}},
+		"a slow return to the start":  {world{damage: func(since int) float64 { return float64(since) / 450 }}, nil},
 		"no copy":                     {world{damage: by(50), fixed: true}, []string{chain.EventSetback}},
 		"no comparison":               {world{damage: by(50), blind: true}, []string{chain.EventSetback}},
 		"monitoring":                  {world{damage: by(50), monitor: true}, []string{chain.EventSetback}},

@@ -23,7 +23,7 @@ type setback struct {
 
 func (s *setback) add(in *chain.Input, w *watch) {
 	o, high := &in.Observation, 0.0
-	if w.Steps > 0 && (o.NonFinite || w.isHigh(o.Loss, &w.Best) || w.isSevere(o.Loss, &w.Best)) {
+	if w.Steps > 0 && (o.NonFinite || w.isFar(o.Loss, &w.Best)) {
 		high = 1
 	}
 	s.HighShare += (high - s.HighShare) / levelWindow
@@ -32,7 +32,10 @@ func (s *setback) add(in *chain.Input, w *watch) {
 
 // provide speaks at the end of the run, or before it if the loss is high and nothing more can be done.
 func (s *setback) provide(in *chain.Input, out *chain.Output, w *watch, isHelpless bool) {
-	if s.HighShare < someShare || s.HighShare < mostShare && !w.isSevere(w.Level, &w.Best) {
+	// A slow return to the starting level is how the loss of a policy or a discriminator is meant to go.
+	isSevere := in.Observation.NonFinite || w.isSevere(w.Level, &w.Best)
+	isOminous := w.HasLeapt || w.Level > w.Best.Start+w.Best.Margin+w.Spread
+	if s.HighShare < someShare || !isSevere && (s.HighShare < mostShare || !isOminous) {
 		s.Helpless = 0
 		out.SetValue(signals.Setback, chain.Value{})
 		return

@@ -21,6 +21,8 @@ type mark struct {
 	Spread float64 `json:"spread"`
 	// Margin is the rise that counts as a setback, noise aside.
 	Margin float64 `json:"margin"`
+	// Start is the level at which the run began.
+	Start float64 `json:"start"`
 }
 
 // watch follows the loss.
@@ -35,11 +37,13 @@ type watch struct {
 	// Good is of the kept weights. Best is the same, but stays where it was after a rise that has no explanation.
 	Good mark `json:"good"`
 	Best mark `json:"best"`
+	// HasLeapt says that the loss has leapt and stayed high since it was at its best.
+	HasLeapt bool `json:"has_leapt"`
 }
 
 func (w *watch) add(loss float64) {
 	if w.Steps++; w.Steps == 1 {
-		*w = watch{Steps: 1, Level: loss, First: loss, Good: mark{Level: loss}, Best: mark{Level: loss}}
+		*w = watch{Steps: 1, Level: loss, First: loss, Good: mark{Level: loss, Start: loss}, Best: mark{Level: loss, Start: loss}}
 	}
 	miss := loss - w.Level
 	w.Spread += (math.Abs(miss) - w.Spread) / max(1, min(w.Steps-1, spreadWindow))
@@ -66,6 +70,11 @@ func (w *watch) isSevere(loss float64, m *mark) bool {
 	return w.Steps > 2 && loss-m.Level > severeRatio*(m.Margin+noiseSpreads*m.Spread)
 }
 
+// isFar is isHigh where the run had progress to lose. Before that, a mark is little more than one batch's luck.
+func (w *watch) isFar(loss float64, m *mark) bool {
+	return w.isSevere(loss, m) || m.Margin > m.Spread/2 && w.isHigh(loss, m)
+}
+
 func (w *watch) isLeap(loss float64) bool { return loss-w.Level > leapSpreads*w.Spread }
 
 func (w *watch) hasImproved() bool { return w.Level < w.Good.Level-w.Spread }
@@ -78,9 +87,9 @@ func (w *watch) isCalm(loss float64) bool {
 // settle takes the present level as good.
 func (w *watch) settle() {
 	level := min(w.Level, w.Good.Level+w.Spread/2)
-	w.Good = mark{level, w.Spread, max(0, lateShare*(w.Early-level), wholeShare*(w.First-level))}
+	w.Good = mark{level, w.Spread, max(0, lateShare*(w.Early-level), wholeShare*(w.First-level)), w.First}
 	if level <= w.Best.Level+w.Spread/2 {
-		w.Best = w.Good
+		w.Best, w.HasLeapt = w.Good, false
 	}
 }
 
@@ -88,5 +97,5 @@ func (w *watch) settle() {
 func (w *watch) move(level float64) {
 	rise := level - w.Good.Level
 	w.First, w.Early, w.Level = w.First+rise, w.Early+rise, level
-	w.Good.Level, w.Good.Spread = level, w.Spread
+	w.Good.Level, w.Good.Spread, w.Good.Start = level, w.Spread, w.First
 }

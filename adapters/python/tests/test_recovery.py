@@ -128,3 +128,24 @@ def test_an_unknown_length_is_one_warning(caplog, capfd):
     model = smooth()
     train(model, tuned(model), 30)
     assert ["total_steps" in message for message in warnings(caplog)] == [True] and not capfd.readouterr().err
+
+
+@pytest.mark.parametrize("at", [0, 30])
+def test_a_nan_input_leaves_batch_norm_finite(at):
+    model = stateful()
+    opt = tuned(model, "adamw", total_steps=150)
+    for k in range(150):
+        x, y = batch(k)
+        one_step(model, opt, x * float("nan") if k == at else x, y)
+    assert held_out_loss(model) < 0.5
+
+
+def test_a_group_that_joined_after_the_copy_goes_back_too():
+    model = smooth()
+    opt = tuned(model[2], "adamw", total_steps=200)
+    train(model, opt, 100)
+    opt.add_param_group({"params": model[0].parameters()})
+    train(model, opt, range(100, 102))
+    wreck(model[0], float("nan"))
+    train(model, opt, range(102, 200))
+    assert held_out_loss(model) < 0.5

@@ -44,6 +44,19 @@ class Kept:
         }
         self.statistics = {name: _on_host(buffer) for name, buffer in _statistics(modules)}
 
+    def cover(self, params: Sequence[Tensor]) -> None:
+        """Add the parameters that have joined since the copy was taken, as they are now."""
+        if 0 < len(self.weights) < len(params):
+            self.weights.update({p: _on_host(p) for p in params if p not in self.weights})
+
+    @torch.no_grad()
+    def mend_statistics(self, modules: Sequence[nn.Module]) -> None:
+        """Undo what a batch that was not finite did to running statistics, which would never heal."""
+        for name, buffer in _statistics(modules):
+            fresh = torch.full_like(buffer, name.endswith("var"))
+            kept = self.statistics.get(name, fresh)
+            buffer.copy_(buffer.where(buffer.isfinite(), kept.to(buffer) if kept.shape == buffer.shape else fresh))
+
     def on_devices(self) -> Vector:
         return {p: value.to(p) for p, value in self.weights.items() if value.shape == p.shape}
 

@@ -175,9 +175,12 @@ class TunedOptimizer(Optimizer):
         if decision.go_back:
             recorder.go_back()
         if decision.skip:
+            if "non_finite" in line:
+                recorder.mend_statistics()
             return
         if decision.keep:
             recorder.keep()
+        recorder.kept.cover(recorder.layout.params)
         if self.done and not self._is_stopped:
             recorder.say_once("unavailable", "the run has passed its stated length, where the schedule ends")
         recorder.probe = None

@@ -86,6 +86,9 @@ class Recorder:
     def keep(self) -> None:
         self.kept.take(self.layout.params, self._optimizer, self._find_owners())
 
+    def mend_statistics(self) -> None:
+        self.kept.mend_statistics(self._find_owners())
+
     def go_back(self) -> None:
         self.kept.put_back(self._optimizer, self._find_owners())
         self.probe = None
