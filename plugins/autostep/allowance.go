@@ -75,7 +75,12 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	e.travelled = e.trust * s.Distance * perDistance / math.Sqrt(max(s.Steps, horizonShare*length))
 	e.start = normShare * s.scale() * perDistance / math.Sqrt(max(s.Steps, length))
 	e.cautious = e.start * math.Sqrt(max(s.Steps, length)/max(s.Steps, length, cautiousLength))
-	e.brisk = normShare * s.scale() * perDistance / math.Sqrt(min(length, briskLength))
+	size := s.scale()
+	if o.Optimizer.Preconditioned {
+		// Weights that start small have far to grow, and a preconditioner's step sizes are for those that they will have.
+		size = max(size, s.Assumed/2)
+	}
+	e.brisk = normShare * size * perDistance / math.Sqrt(min(length, briskLength))
 	return e
 }
 

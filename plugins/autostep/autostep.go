@@ -82,6 +82,13 @@ func (*Plugin) Spec() chain.Spec {
 	}
 }
 
+// GoBack implements chain.Rewinder. The schedule stays, as the samples since the copy are spent.
+func (p *Plugin) GoBack() {
+	now := p.State.phase
+	p.RewindingState.GoBack()
+	p.State.phase = now
+}
+
 // Step implements chain.Plugin.
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s, o := &p.State, &in.Observation

@@ -135,8 +135,9 @@ func (s *state) follow(in *chain.Input) {
 	s.Probation = max(0, s.Probation-1)
 	if old := s.Kept.Good; s.Probation > 0 && !in.Decision.Skip && o.Loss-old.Level < keptShare*(w.Good.Level-old.Level) {
 		// The rise has mostly passed, so what is left of it is judged by the old marks.
+		steps, lowest := w.Steps, w.Lowest
 		*w = s.Kept
-		w.Level, w.HasLeapt, q.HasLeapt = o.Loss, true, true
+		w.Steps, w.Lowest, w.Level, w.HasLeapt, q.HasLeapt = steps, lowest, o.Loss, true, true
 	}
 	patience := max(minPatience, min(maxPatience, patienceShare*float64(length(in))))
 	switch {

@@ -25,6 +25,8 @@ type mark struct {
 	Start float64 `json:"start"`
 }
 
+func (m *mark) hasProgress() bool { return m.Margin > m.Spread/2 }
+
 // watch follows the loss.
 type watch struct {
 	Steps float64 `json:"steps"`
@@ -32,8 +34,9 @@ type watch struct {
 	Level  float64 `json:"level"`
 	Spread float64 `json:"spread"`
 	// First and Early are the level at the start and after earlySteps.
-	First float64 `json:"first"`
-	Early float64 `json:"early"`
+	First  float64 `json:"first"`
+	Early  float64 `json:"early"`
+	Lowest float64 `json:"lowest"`
 	// Good is of the kept weights. Best is the same, but stays where it was after a rise that has no explanation.
 	Good mark `json:"good"`
 	Best mark `json:"best"`
@@ -43,8 +46,9 @@ type watch struct {
 
 func (w *watch) add(loss float64) {
 	if w.Steps++; w.Steps == 1 {
-		*w = watch{Steps: 1, Level: loss, First: loss, Good: mark{Level: loss, Start: loss}, Best: mark{Level: loss, Start: loss}}
+		*w = watch{Steps: 1, Level: loss, First: loss, Lowest: loss, Good: mark{Level: loss, Start: loss}, Best: mark{Level: loss, Start: loss}}
 	}
+	w.Lowest = min(w.Lowest, loss)
 	miss := loss - w.Level
 	w.Spread += (math.Abs(miss) - w.Spread) / max(1, min(w.Steps-1, spreadWindow))
 	w.Level += miss / min(w.Steps, levelWindow)
@@ -67,12 +71,17 @@ func (w *watch) isHigh(loss float64, m *mark) bool {
 }
 
 func (w *watch) isSevere(loss float64, m *mark) bool {
-	return w.Steps > 2 && loss-m.Level > severeRatio*(m.Margin+noiseSpreads*m.Spread)
+	scale := m.Margin + noiseSpreads*m.Spread
+	if !m.hasProgress() {
+		// Batches that come in order hardly differ at first. How far the loss has dipped is then the only scale.
+		scale = max(scale, (m.Level-w.Lowest)/2)
+	}
+	return w.Steps > 2 && loss-m.Level > severeRatio*scale
 }
 
 // isFar is isHigh where the run had progress to lose. Before that, a mark is little more than one batch's luck.
 func (w *watch) isFar(loss float64, m *mark) bool {
-	return w.isSevere(loss, m) || m.Margin > m.Spread/2 && w.isHigh(loss, m)
+	return w.isSevere(loss, m) || m.hasProgress() && w.isHigh(loss, m)
 }
 
 func (w *watch) isLeap(loss float64) bool { return loss-w.Level > leapSpreads*w.Spread }
