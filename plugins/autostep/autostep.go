@@ -97,7 +97,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	growth := float64(o.BatchSize) / float64(s.FirstBatch)
 	p.shape(in, growth, out)
-	s.record.add(o.Loss)
+	s.recordLoss(o.Loss)
 	second := max(in.Signals.Number(signals.SecondMoment).Or(0), longShare*in.Signals.Number(signals.LongSecondMoment).Or(0))
 	if second <= 0 {
 		if in.Step == maxDistanceGap {
@@ -107,7 +107,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		return nil
 	}
 	isFirst, weight := s.Steps == 0, 1/(1+memory*s.Steps/growth)
-	out.Measure = s.travel.measure(in, second, isFirst)
+	out.Measure = s.measureTravel(in, second, isFirst)
 	s.Steps += growth
 
 	e := p.gather(in, second, growth)
@@ -127,6 +127,6 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	step := min(math.Exp(s.LogAllowance)/second/gain, chain.MaxMagnitude)
 	out.Set(signals.AutoStep, step)
-	s.travel.reckon(s.WarmUp*step*gain*math.Sqrt(second), e.proven() > 0)
+	s.reckonTravel(s.WarmUp*step*gain*math.Sqrt(second), e.proven() > 0)
 	return nil
 }

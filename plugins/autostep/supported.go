@@ -31,7 +31,7 @@ type record struct {
 	LastLoss float64 `json:"last_loss"`
 }
 
-func (r *record) add(loss float64) {
+func (r *record) recordLoss(loss float64) {
 	if r.Losses++; r.Losses == 1 {
 		r.FirstLoss, r.PeakLoss, r.LastLoss = loss, loss, loss
 	}
@@ -45,7 +45,7 @@ func (p *Plugin) supported(e *evidence, o *chain.Observation) float64 {
 	s := &p.State
 	high := doubtFactor * e.high
 	plausible := min(usualReach*e.brisk, high)
-	if s.isAssumed() && !(s.HasNorm && o.Optimizer.Preconditioned) {
+	if s.isAssumed() && (!s.HasNorm || !o.Optimizer.Preconditioned) {
 		// The weights give no scale, so the loss must. On the first step that is its value, the gap if its floor is 0.
 		if plausible = high; math.IsInf(high, 1) {
 			plausible = math.Abs(o.Loss)

@@ -42,8 +42,8 @@ func (t *travel) scale() float64 {
 	return t.Norm
 }
 
-// measure takes in what the loop has reported, and returns what to ask of it next.
-func (t *travel) measure(in *chain.Input, second float64, isFirst bool) chain.Measure {
+// measureTravel takes in what the loop has reported, and returns what to ask of it next.
+func (t *travel) measureTravel(in *chain.Input, second float64, isFirst bool) chain.Measure {
 	o := &in.Observation
 	distanceSq, hasDistance := o.DistanceSq.Get()
 	distance := math.Sqrt(distanceSq)
@@ -69,8 +69,8 @@ func (t *travel) measure(in *chain.Input, second float64, isFirst bool) chain.Me
 	return chain.MeasureDistance
 }
 
-// reckon lets the lengths of the steps stand in for a distance that the loop does not report.
-func (t *travel) reckon(length float64, isProgress bool) {
+// reckonTravel lets the lengths of the steps stand in for a distance that the loop does not report.
+func (t *travel) reckonTravel(length float64, isProgress bool) {
 	if t.HasDistance {
 		return
 	}

@@ -47,10 +47,10 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	steps := float64(in.Samples)/float64(o.BatchSize) + 1
 
 	loss, jump := s.history.add(o.Loss, in.IsEarly())
-	s.trend.shift(jump)
+	s.shift(jump)
 	s.trend.add(loss, steps, growth)
 	s.trend.provide(steps, growth, out)
-	out.Set(signals.Persistence, s.history.persistence())
+	out.Set(signals.Persistence, s.persistence())
 
 	s.moments.add(in, growth)
 	s.moments.provide(in, growth, out)

@@ -83,6 +83,9 @@ func train(next func(n int) []sample, logTo io.Writer) ([]float64, error) {
 				meanLoss(batch, weights, grad)
 				return nil
 			},
+			LossAt: func(weights []float64) (float64, error) {
+				return meanLoss(batch, weights, make([]float64, features)), nil
+			},
 		})
 		if err != nil {
 			return nil, err

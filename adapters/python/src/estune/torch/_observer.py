@@ -134,7 +134,10 @@ class Observer:
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""
-        means, totals = ("loss", "part", "curvature", "grad", "kept"), ("samples", "parts", "ranks_with_parts", "probes")
+        means, totals = (
+            ("loss", "part", "curvature", "grad", "kept"),
+            ("samples", "parts", "ranks_with_parts", "probes"),
+        )
         names = (*means, *totals, "overflow", "compared")
         for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
             found[name] = value / self._ranks.count if name in means else value
