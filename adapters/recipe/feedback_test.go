@@ -153,6 +153,18 @@ func TestTheGuardLeavesAGoodRateAlone(t *testing.T) {
 	}
 }
 
+func TestTheGuardStepsInOnHarmAtARateThatItWouldElseLeave(t *testing.T) {
+	for rise, want := range map[float64]int{0: 0, 1.5: 1} {
+		got := script{mode: recipe.Guard, edit: func(k int, o *chain.Observation, _ float64) {
+			o.OwnStepSize = chain.Known(4 * min(1, float64(k+1)/100))
+			o.Loss += rise * min(1, max(0, float64(k-100)/100))
+		}}.play(t)
+		if strings.Count(got.warnings, "takes its place") != want || got.decisions[999].Limited() != (want == 1) {
+			t.Errorf("a rise of %g: the last step is %+v, and the warnings %q", rise, got.decisions[999], got.warnings)
+		}
+	}
+}
+
 func TestTroubleIsSaidOnceWithNoLogger(t *testing.T) {
 	for want, edit := range map[string]func(k int, o *chain.Observation){
 		"until its length is known":    func(_ int, o *chain.Observation) { o.Budget = 0 },

@@ -1,4 +1,4 @@
-// Package guard replaces a loop's own step size if it is sure to do harm.
+// Package guard replaces a loop's own step size if it does harm, or is sure to.
 //
 // The cap alone cannot: the damage is done between two probes, and a dead network has a small L. A step size that is
 // merely above the automatic one is left alone, as good ones often are. If it does harm after all, the recovery plugin
@@ -17,8 +17,8 @@ import (
 const Name = "guard"
 
 const (
-	// The loop's step is replaced at tooHigh times the supported one, for good.
-	tooHigh = 24
+	// The loop's step is replaced for good at tooHigh times the supported one, or at harmful times if the loss shows harm.
+	tooHigh, harmful = 24, 7
 	// A verdict of the firstSteps has little evidence, so until settleSteps it is taken back under safeAgain times.
 	firstSteps, settleSteps, safeAgain = 4, 10, 10
 	// The supported step is averaged in logarithms, with this weight on the newest.
@@ -35,6 +35,7 @@ type state struct {
 	SincePeak int     `json:"since_peak"`
 	Proven    float64 `json:"proven"`
 	Supported float64 `json:"supported"`
+	Harm      harm    `json:"harm"`
 	// Overruled is not version 1's "replaced", which a good step size could earn.
 	Overruled bool `json:"overruled"`
 	IsFinal   bool `json:"is_final"`
@@ -50,9 +51,9 @@ func New() *Plugin { return &Plugin{} }
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
 		Name: Name, Role: chain.Limit, StateVersion: 2,
-		Doc:      "Puts the automatic step size in place of the loop's own if that is sure to do harm.",
+		Doc:      "Puts the automatic step size in place of the loop's own if that does harm, or is sure to.",
 		Needs:    []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay},
-		Uses:     []chain.Signal{signals.SupportedStep},
+		Uses:     []chain.Signal{signals.SupportedStep, signals.LossMean, signals.LossSpread},
 		Provides: []chain.Signal{signals.Overruled},
 	}
 }
@@ -75,6 +76,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	was := s.Overruled
 	limit := min(max(tooHigh*s.Supported, provenSlack*s.Proven), chain.MaxMagnitude)
+	if s.Harm.isShown(in) {
+		limit = min(limit, harmful*s.Supported)
+	}
 	if s.Overruled = s.IsFinal || wanted > limit || s.Overruled && wanted > safeAgain*s.Supported; !s.Overruled {
 		if s.SincePeak = min(s.SincePeak+1, provenSteps); s.SincePeak == provenSteps {
 			s.Proven = min(s.Peak, limit)

@@ -100,7 +100,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	wasOverruled, isHelpless := s.Overruled, false
 	s.Overruled = in.Signals.Number(signals.Overruled).Or(0) == 1
 	switch {
-	case s.HasCopy && s.Overruled && !wasOverruled && in.Step > s.KeptStep && (in.IsEarly() || !s.Watch.hasImproved()):
+	case s.HasCopy && s.Overruled && !wasOverruled && in.Step > s.KeptStep && (in.IsEarly() || s.KeptStep == 0 || !s.Watch.hasImproved()):
 		s.goBack(out, "the loop's own step size was far too high")
 	case s.HasCopy && s.NonFinite == blindSteps && !s.HasReturned && !s.Compares:
 		s.recover(in, out)
