@@ -6,6 +6,8 @@
 package guard
 
 import (
+	"encoding/json"
+	"errors"
 	"fmt"
 	"math"
 
@@ -58,11 +60,23 @@ func (*Plugin) Spec() chain.Spec {
 	}
 }
 
+// Restore implements chain.Stateful. A run of version 1 has no record of its start, so a peak that it has borne stands.
+func (p *Plugin) Restore(version int, data []byte) error {
+	var old struct{ Replaced bool }
+	err := errors.Join(json.Unmarshal(data, &old), p.JSONState.Restore(version, data))
+	if err == nil && version == 1 && !old.Replaced {
+		p.State.Proven = p.State.Peak
+	}
+	return err
+}
+
 // Step implements chain.Plugin.
 func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	s, wanted := &p.State, in.Decision.WantedStepSize
 	auto, ok := in.Signals.Number(signals.AutoStep).Get()
-	if !ok || wanted == 0 {
+	warmUp, autoDecay := in.Signals.Number(signals.WarmUp).Or(1), in.Signals.Number(signals.Decay).Or(1)
+	// In a chain that has the guard and chooses the step itself, there is nothing to replace.
+	if !ok || wanted == 0 || wanted == auto*warmUp*autoDecay {
 		return nil
 	}
 	if wanted > s.Peak {
@@ -93,9 +107,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		out.Emit(chain.EventOverruled, fmt.Sprintf("the loop's own step size, %.3g, is far above the %.3g that the measurements support, "+
 			"so the automatic one takes its place", wanted, s.Supported))
 	}
-	decay := min(in.Signals.Number(signals.Decay).Or(1), scheduleSlack*(wanted/s.Peak))
+	decay := min(autoDecay, scheduleSlack*(wanted/s.Peak))
 	out.Set(signals.Overruled, 1)
-	out.StepSize = chain.Known(auto * in.Signals.Number(signals.WarmUp).Or(1) * decay)
+	out.StepSize = chain.Known(auto * warmUp * decay)
 	out.Reason = "the loop's own step size is far above what the measurements support, so the automatic one is used"
 	return nil
 }
