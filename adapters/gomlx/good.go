@@ -26,7 +26,8 @@ func keepCopy(store *model.Store, paths []string, optimizerScope string) goodCop
 	for _, v := range variablesUnder(store, optimizerScope) {
 		paths = append(paths, v.Path())
 	}
-	paths = slices.DeleteFunc(paths, func(path string) bool { return store.GetVariable(path) == nil })
+	slices.Sort(paths)
+	paths = slices.DeleteFunc(slices.Compact(paths), func(path string) bool { return store.GetVariable(path) == nil })
 	for _, path := range paths {
 		value := hostClone(store.GetVariable(path))
 		if kept := store.GetVariable(goodScope + path); kept != nil {
@@ -35,7 +36,7 @@ func keepCopy(store *model.Store, paths []string, optimizerScope string) goodCop
 			store.VariableWithValue(goodScope+path, value).SetTrainable(false)
 		}
 	}
-	return slices.Compact(slices.Sorted(slices.Values(paths)))
+	return paths
 }
 
 func variablesUnder(store *model.Store, scope string) (variables []*model.Variable) {

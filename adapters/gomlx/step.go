@@ -176,7 +176,7 @@ func (t *Trainer) keepOrGoBack() {
 		for _, p := range t.passes {
 			paths = slices.Concat(paths, p.statistics)
 		}
-		s.Good = keepCopy(t.Store(), slices.Compact(slices.Sorted(slices.Values(paths))), t.rule.scope)
+		s.Good = keepCopy(t.Store(), paths, t.rule.scope)
 	case t.decision.GoBack:
 		s.Good.putBack(t.Store(), t.rule.scope)
 		t.dropPrevious()

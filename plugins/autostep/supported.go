@@ -9,12 +9,12 @@ import (
 const (
 	// The loss's fall from its first value to its recent peak supports gainFactor times itself.
 	gainFactor = 3
+	// That fall must clear the noise of the last jitterWindow losses, by jitters.
+	jitterWindow, jitters = 100, 1.5
 	// The top of the loss's range gets the benefit of the doubt, by doubtFactor.
 	doubtFactor = 2
 	// What one step can do to the weights does not depend on how many follow, so no run counts as over briskLength.
 	briskLength = 1000
-	// That fall must clear the noise of the last jitterWindow losses, by jitters.
-	jitterWindow, jitters = 100, 1.5
 	// The peak comes down by at least peakFading of its way a step.
 	peakFading = 0.2
 	// Without a preconditioner, the step of best descent supports this share of itself.

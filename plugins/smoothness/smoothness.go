@@ -67,8 +67,10 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		}
 	}
 	// Set anew on every step, as the estimate may have gone back with the weights.
-	if out.SetValue(signals.L, chain.Value{}); s.Probes > 0 {
+	if s.Probes > 0 {
 		out.Set(signals.L, s.L)
+	} else {
+		out.SetValue(signals.L, chain.Value{})
 	}
 	if in.Requested.Has(chain.MeasureProbe) {
 		s.Waiting = 0

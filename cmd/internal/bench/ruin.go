@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -91,7 +90,7 @@ func (t *ruinTable) byKind() [][]string {
 
 // ruinedRuns lists those of the first method.
 func (t *ruinTable) ruinedRuns() [][]string {
-	lines := [][]string{{"Ruined by " + cmp.Or(t.contestants()...), "Lost", "The usual rate", "Prodigy", "Task"}}
+	lines := [][]string{{"Ruined by " + t.contestants()[0], "Lost", "The usual rate", "Prodigy", "Task"}}
 	for _, o := range t.outcomes {
 		if own := figure(&o, 0); o.Ruined(own) {
 			lines = append(lines, []string{
