@@ -5,6 +5,7 @@
 package loop
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -25,7 +26,7 @@ type Options[T reduce.Float] struct {
 	Budget int64
 	// Population is the size of the data set if batches are drawn without replacement, as in shuffled epochs.
 	Population int
-	// Optimizer describes the loop's momentum.
+	// Optimizer describes SGD's or Adam's momentum. For any other optimizer, set only its Measured.
 	Optimizer chain.Optimizer
 	// Metric is for optimizers that divide by a diagonal, as Adam does by √v̂ + ε. It writes to p what that diagonal
 	// will be once grad has entered it. It must leave the optimizer as it is, since the step may yet be skipped.
@@ -83,6 +84,9 @@ type Tuner[T reduce.Float] struct {
 	drawDiscounts []float64
 
 	mean, metric, probeGrad []T
+	// places are where sample is taken, for an optimizer that is measured.
+	places []int64
+	sample chain.Raw
 }
 
 // kept is what a Tuner saves besides its chain and its batch.
@@ -96,11 +100,7 @@ type kept[T reduce.Float] struct {
 	// Good holds the weights and then each part of Report.State, as they were at the latest Decision.Keep.
 	Good [][]T
 
-	// BatchSize is asked of the coming batch, and FittedBatch is the latest size that the loop has managed.
-	BatchSize, FittedBatch, RefusedBatch int
-	Stopped                              bool
-	// Said holds the limitations that have been logged.
-	Said map[string]bool
+	Stopped bool
 
 	// Norms and SampleGrads belong to the unfinished batch.
 	Norms       normTotals
@@ -112,6 +112,8 @@ func New[T reduce.Float](o Options[T]) (*Tuner[T], error) {
 	switch {
 	case o.BatchSize < 0 || o.Budget < 0 || o.Population < 0:
 		return nil, errors.New("BatchSize, Budget and Population cannot be negative")
+	case o.Optimizer.Measured && (o.Metric != nil || o.Optimizer != chain.Optimizer{Measured: true}):
+		return nil, errors.New("an optimizer that is Measured takes no other description, and no Options.Metric")
 	case o.Optimizer.Preconditioned && o.Metric == nil:
 		return nil, errors.New("a preconditioned optimizer needs Options.Metric")
 	}
@@ -120,7 +122,7 @@ func New[T reduce.Float](o Options[T]) (*Tuner[T], error) {
 	if err != nil {
 		return nil, err
 	}
-	t := &Tuner[T]{options: o, chain: c, kept: kept[T]{BatchSize: o.BatchSize, FittedBatch: o.BatchSize}}
+	t := &Tuner[T]{options: o, chain: c}
 	t.startBatch()
 	return t, nil
 }
@@ -132,7 +134,9 @@ func (t *Tuner[T]) Chain() *chain.Chain { return t.chain }
 func (t *Tuner[T]) Close() error { return t.chain.Close() }
 
 // BatchSize is the size that the coming batch should have.
-func (t *Tuner[T]) BatchSize() int { return t.kept.BatchSize }
+func (t *Tuner[T]) BatchSize() int {
+	return cmp.Or(t.chain.AskedBatch(), t.options.BatchSize, t.chain.BatchSize())
+}
 
 // Done reports whether the budget is spent or a plugin has asked to stop.
 func (t *Tuner[T]) Done() bool {
@@ -143,16 +147,8 @@ func (t *Tuner[T]) Done() bool {
 // goes back to the last size that fitted, and the refused size is not asked for again. It returns an error if there is
 // no smaller size to go back to.
 func (t *Tuner[T]) RefuseBatch() error {
-	k := &t.kept
 	t.startBatch()
-	if k.BatchSize <= t.options.BatchSize {
-		return fmt.Errorf("the batch of %d is the first one, so there is no smaller size to go back to", k.BatchSize)
-	}
-	if k.FittedBatch >= k.BatchSize {
-		k.FittedBatch = max(t.options.BatchSize, k.BatchSize/2)
-	}
-	k.RefusedBatch, k.BatchSize = k.BatchSize, k.FittedBatch
-	return nil
+	return t.chain.RefuseBatch()
 }
 
 // Step ends a batch. It returns the mean gradient, valid until the next Step, and the decision. Unless that says Skip,
@@ -162,8 +158,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	defer t.startBatch()
 	o := chain.Observation{
 		Loss: r.Loss, OwnStepSize: r.OwnStepSize, Optimizer: t.options.Optimizer, Budget: t.options.Budget,
-		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, RefusedBatch: t.kept.RefusedBatch,
-		CanGoBack: r.LossAt != nil,
+		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, CanGoBack: r.LossAt != nil,
 	}
 	if err := t.check(&r); err != nil {
 		return nil, chain.Decision{}, err
@@ -182,8 +177,9 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	t.kept.Stopped = t.kept.Stopped || d.Stop
 	t.keepOrGoBack(&r, &d)
 	if !d.Skip {
-		t.keep(r.Weights, grad, &o, &d)
+		t.keep(r.Weights, grad, &d)
 	}
+	d.BatchSize = t.BatchSize()
 	return grad, d, nil
 }
 
@@ -217,7 +213,7 @@ func (t *Tuner[T]) check(r *Report[T]) error {
 }
 
 // keep holds on to what later steps need of one that is about to be made.
-func (t *Tuner[T]) keep(weights, grad []T, o *chain.Observation, d *chain.Decision) {
+func (t *Tuner[T]) keep(weights, grad []T, d *chain.Decision) {
 	k := &t.kept
 	if k.Width == 0 {
 		k.Width, k.Origin = len(weights), append([]T(nil), weights...)
@@ -225,24 +221,4 @@ func (t *Tuner[T]) keep(weights, grad []T, o *chain.Observation, d *chain.Decisi
 	if k.CanProbe = d.Measure.Has(chain.MeasureProbe); k.CanProbe {
 		k.Before, k.OldGrad = append(k.Before[:0], weights...), append(k.OldGrad[:0], grad...)
 	}
-	if o.BatchSize >= k.BatchSize {
-		k.FittedBatch = k.BatchSize
-	}
-	k.RefusedBatch = 0
-	if k.BatchSize == 0 || o.FixedBatch || d.AsksForBatch(o) {
-		k.BatchSize = d.BatchSize
-	}
-	d.BatchSize = k.BatchSize
-}
-
-// sayOnce logs something that cannot be measured.
-func (t *Tuner[T]) sayOnce(message string) {
-	if t.kept.Said[message] {
-		return
-	}
-	if t.kept.Said == nil {
-		t.kept.Said = map[string]bool{}
-	}
-	t.kept.Said[message] = true
-	t.chain.Note(chain.EventUnavailable, message)
 }

@@ -15,6 +15,9 @@ func (t *Tuner[T]) measure(r *Report[T], o *chain.Observation) ([]T, error) {
 	if err != nil || !chain.IsFinite(o.GradNormSq) || !chain.IsFinite(o.Loss) {
 		return grad, err
 	}
+	if t.options.Optimizer.Measured {
+		o.Raw = t.takeSample(r.Weights, grad)
+	}
 	asked := t.chain.Measure()
 	var metric []T
 	if t.options.Metric != nil {
@@ -86,6 +89,18 @@ func (t *Tuner[T]) reduceBatch(r *Report[T], o *chain.Observation) ([]T, error) 
 	return grad, nil
 }
 
+func (t *Tuner[T]) takeSample(weights, grad []T) chain.Raw {
+	s := &t.sample
+	if size := int64(len(weights)); s.Size != size {
+		t.places = chain.SamplePlaces(size)
+		*s = chain.Raw{Size: size, Weights: make([]float64, len(t.places)), Grad: make([]float64, len(t.places))}
+	}
+	for j, place := range t.places {
+		s.Weights[j], s.Grad[j] = float64(weights[place]), float64(grad[place])
+	}
+	return *s
+}
+
 func (t *Tuner[T]) measureMetric(grad []T, r *Report[T], o *chain.Observation) ([]T, error) {
 	t.metric = sized(t.metric, len(grad))
 	t.options.Metric(t.metric, grad)
@@ -115,16 +130,16 @@ func (t *Tuner[T]) noteNoise(r *Report[T], o *chain.Observation) {
 	switch {
 	case t.kept.Width > 0 || r.GradientAt == nil:
 	case o.Parts < 2 && o.BatchSize > 1 && (r.Draw == nil || r.Grad != nil):
-		t.sayOnce("the loop reports only the batch's gradient" + consequence)
+		t.chain.NoteOnce(chain.EventUnavailable, "the loop reports only the batch's gradient"+consequence)
 	case r.Grad != nil && t.options.Metric != nil:
-		t.sayOnce("Euclidean norms do not give the noise in the optimizer's metric" + consequence)
+		t.chain.NoteOnce(chain.EventUnavailable, "Euclidean norms do not give the noise in the optimizer's metric"+consequence)
 	}
 }
 
 func (t *Tuner[T]) sampleGrads(r *Report[T], samples int) [][]float64 {
 	stored := t.kept.SampleGrads
 	if len(stored) != samples*len(r.Weights) {
-		t.sayOnce("a plugin asks for each sample's gradient, and the loop does not report them")
+		t.chain.NoteOnce(chain.EventUnavailable, "a plugin asks for each sample's gradient, and the loop does not report them")
 		return nil
 	}
 	return slices.Collect(slices.Chunk(unscale(stored, stored, r.lossScale()), len(r.Weights)))

@@ -21,6 +21,7 @@ const (
 	Protocol = 1
 	// MaxLine is the longest line, in bytes: about three million gradient values.
 	MaxLine = 64 << 20
+	maxSize = 1 << 50
 )
 
 // Options holds what a loop would otherwise repeat on every line, and the form of the replies.
@@ -103,10 +104,20 @@ func (s *Server) answer(line []byte) error {
 			return err
 		}
 		s.replyStatus()
+	case "refuse_batch":
+		if err := s.chain.RefuseBatch(); err != nil {
+			return err
+		}
+		s.replyStatus()
+	case "places":
+		if r.Size < 1 || r.Size > maxSize {
+			return fmt.Errorf("size is %d; it must be between 1 and %d", r.Size, int64(maxSize))
+		}
+		s.replies.Log().Ints64("places", chain.SamplePlaces(r.Size)).Send()
 	case "status":
 		s.replyStatus()
 	default:
-		return fmt.Errorf("unknown command %.80q; the commands are status, save and restore", r.Command)
+		return fmt.Errorf("unknown command %.80q; the commands are status, save, restore, refuse_batch and places", r.Command)
 	}
 	return nil
 }
@@ -132,7 +143,11 @@ func (s *Server) step(r *request) error {
 		o.Budget = min(s.options.Steps, math.MaxInt64/first) * first
 	}
 	for _, n := range r.Notes {
-		s.chain.Note(n.Name, n.Message)
+		if n.Once {
+			s.chain.NoteOnce(n.Name, n.Message)
+		} else {
+			s.chain.Note(n.Name, n.Message)
+		}
 	}
 	if _, err := s.chain.Step(o); err != nil {
 		return err

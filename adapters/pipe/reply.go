@@ -38,7 +38,7 @@ func terseFields(e *zerolog.Event, in *chain.Input) {
 	d := &in.Decision
 	var digits [32]byte
 	e.RawJSON("step_size", strconv.AppendFloat(digits[:0], d.StepSize, 'g', -1, 64))
-	if !d.Skip && d.AsksForBatch(&in.Observation) {
+	if !d.Skip && d.AsksForBatch() {
 		e.Int("next_batch_size", d.BatchSize)
 	}
 	if d.Measure != 0 {

@@ -30,12 +30,14 @@ type request struct {
 
 	Command string `json:"command"`
 	State   string `json:"state"`
+	Size    int64  `json:"size"`
 }
 
 // note is an event of the loop's own, for the log.
 type note struct {
 	Name    string `json:"name"`
 	Message string `json:"message"`
+	Once    bool   `json:"once"`
 }
 
 var decoding = json.JoinOptions(
@@ -127,6 +129,8 @@ func describe(t reflect.Type) string {
 	switch {
 	case t == nil || t.Kind() == reflect.Pointer: // readValue and readNumber are handed pointers.
 		return "a number"
+	case t == reflect.TypeFor[chain.Floats]():
+		return "a list of numbers, or base64 of float32 values"
 	case t.Kind() == reflect.Slice:
 		return "a list"
 	case t.Kind() == reflect.Struct:
@@ -156,6 +160,8 @@ func (r *request) observation() (*chain.Observation, error) {
 	switch {
 	case r.State != "":
 		return nil, errors.New(`state belongs with "command": "restore"`)
+	case r.Size != 0:
+		return nil, errors.New(`size belongs with "command": "places", or in raw`)
 	case !r.Loss.IsKnown() && !o.NonFinite:
 		return nil, errors.New("loss is missing")
 	case r.SampleGrads != nil:

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/estune/estune/adapters/pipe/command"
+	"github.com/estune/estune/cmd/internal/pipecmd"
 )
 
 func main() {
@@ -19,7 +19,7 @@ func main() {
 	signal.Notify(make(chan os.Signal, 1), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 
 	root := &cobra.Command{Use: "estune-pipe", SilenceUsage: true, SilenceErrors: true}
-	root.AddCommand(command.New())
+	root.AddCommand(pipecmd.New())
 	if err := root.Execute(); err != nil {
 		fmt.Fprintln(os.Stderr, "estune:", err)
 		_ = json.NewEncoder(os.Stdout).Encode(map[string]string{"error": err.Error()}) // For the parent to raise.

@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/estune/estune/cmd/internal/bound"
 	"github.com/estune/estune/pkg/schedule"
-	"github.com/estune/estune/pkg/theory/bound"
 )
 
 func init() { commands = append(commands, newBoundCommand) }

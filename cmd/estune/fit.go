@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/estune/estune/pkg/es/analysis"
+	"github.com/estune/estune/cmd/internal/analysis"
 )
 
 func init() { commands = append(commands, newFitCommand) }

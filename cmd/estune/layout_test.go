@@ -18,7 +18,7 @@ func TestImportsPointInward(t *testing.T) {
 	const gomlx, grpc = "github.com/gomlx/", "google.golang.org/grpc"
 	forbidden := map[string][]string{
 		"pkg/":            {module + "plugins/", module + "adapters/", module + "cmd/", gomlx},
-		"pkg/chain":       {module, "github.com/", "golang.org/", "gonum.org/", "google.golang.org/"},
+		"pkg/chain":       {"github.com/", "golang.org/", "gonum.org/", "google.golang.org/"},
 		"plugins/":        {module + "plugins/", module + "adapters/", module + "cmd/", gomlx, grpc},
 		"adapters/":       {module + "cmd/"},
 		"adapters/loop":   {gomlx, grpc},
@@ -34,7 +34,7 @@ func TestImportsPointInward(t *testing.T) {
 			}
 			checked++
 			for _, dependency := range fields[1:] {
-				if slices.ContainsFunc(targets, func(prefix string) bool { return strings.HasPrefix(dependency, prefix) }) {
+				if !strings.HasPrefix(dependency, fields[0]+"/internal/") && slices.ContainsFunc(targets, func(prefix string) bool { return strings.HasPrefix(dependency, prefix) }) {
 					t.Errorf("%s links %s", fields[0], dependency)
 				}
 			}

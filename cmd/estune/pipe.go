@@ -1,5 +1,5 @@
 package main
 
-import "github.com/estune/estune/adapters/pipe/command"
+import "github.com/estune/estune/cmd/internal/pipecmd"
 
-func init() { commands = append(commands, command.New) }
+func init() { commands = append(commands, pipecmd.New) }

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/estune/estune/adapters/replay"
+	"github.com/estune/estune/cmd/internal/replay"
 )
 
 func init() { commands = append(commands, newReplayCommand) }

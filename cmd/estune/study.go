@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/estune/estune/adapters/gomlx/study"
+	"github.com/estune/estune/cmd/internal/study"
 )
 
 func init() { commands = append(commands, newStudyCommand) }

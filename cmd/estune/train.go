@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	training "github.com/estune/estune/adapters/gomlx/run"
+	training "github.com/estune/estune/cmd/internal/run"
 )
 
 func init() { commands = append(commands, newTrainCommand) }

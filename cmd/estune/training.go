@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/estune/estune/adapters/gomlx/data"
-	training "github.com/estune/estune/adapters/gomlx/run"
+	training "github.com/estune/estune/cmd/internal/run"
 )
 
 // settingsFlags adds the flags that train and study share. Call settle once they are parsed.

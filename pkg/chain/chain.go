@@ -9,43 +9,10 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
+
+	"github.com/estune/estune/pkg/chain/internal/response"
 )
-
-// Decision tells the loop what to do with the gradient that it has just reported, and how to take the next.
-type Decision struct {
-	// StepSize is the learning rate for this update, in the optimizer's own units.
-	StepSize float64 `json:"step_size"`
-	// StepRule names the plugin that set or bound StepSize, and StepReason says why. Both are empty if the loop's
-	// own step size stands.
-	StepRule   string `json:"step_rule,omitzero"`
-	StepReason string `json:"step_reason,omitzero"`
-	// WantedStepSize is the step size before the limits.
-	WantedStepSize float64 `json:"wanted_step_size"`
-	// BatchSize is the size asked of the next batch, and BatchReason says why.
-	BatchSize   int    `json:"batch_size"`
-	BatchReason string `json:"batch_reason,omitzero"`
-	// Measure is what the next step should measure.
-	Measure Measure `json:"measure"`
-	// Skip tells the loop to leave the weights and the optimizer's state alone. A probe that was asked for still
-	// refers to the last update that was made.
-	Skip bool `json:"skip,omitzero"`
-	// Keep tells a loop that can go back to copy its weights and its optimizer's state before this update, in place of
-	// its last copy.
-	Keep bool `json:"keep,omitzero"`
-	// GoBack comes with Skip, and tells it to put that copy back. The next step has no probe.
-	GoBack bool `json:"go_back,omitzero"`
-	// Stop asks the loop to end the run after this step, and StopReason says why.
-	Stop       bool   `json:"stop,omitzero"`
-	StopReason string `json:"stop_reason,omitzero"`
-}
-
-// Limited reports whether a limit cut the step.
-func (d Decision) Limited() bool { return d.StepSize < d.WantedStepSize }
-
-// AsksForBatch reports whether a scheduler chose BatchSize. If none did, it only echoes the size of the batch o.
-func (d Decision) AsksForBatch(o *Observation) bool {
-	return d.BatchReason != "" || d.BatchSize != o.BatchSize
-}
 
 const (
 	// maxSkips is how many steps in a row may be skipped before the run is given up. Mixed precision needs up to 40 or
@@ -53,6 +20,7 @@ const (
 	maxSkips = 100
 	// The user is warned once manySkips have come close together: each update makes up for skipForgiven of one.
 	manySkips, skipForgiven = 25, 0.1
+	maxSaid                 = 64
 )
 
 // progress is the chain's own state.
@@ -63,9 +31,13 @@ type progress struct {
 	Last    lastBatch `json:"last"`
 	// RecentSkips counts up to manySkips, and stays there.
 	RecentSkips float64 `json:"recent_skips,omitzero"`
-	// BatchSize is the latest size asked for.
-	BatchSize int     `json:"batch_size"`
-	Measure   Measure `json:"measure"`
+	// BatchSize is that of the latest decision, unless the loop has refused it.
+	BatchSize int        `json:"batch_size"`
+	Batch     batchSizes `json:"batch,omitzero"`
+	Measure   Measure    `json:"measure"`
+	Clipping  clipping   `json:"clipping,omitzero"`
+	// Said holds the latest messages of NoteOnce.
+	Said []string `json:"said,omitempty"`
 }
 
 // Chain is a set of plugins in working order. It is not safe for concurrent use.
@@ -76,6 +48,7 @@ type Chain struct {
 
 	links    []*link
 	progress progress
+	response *response.Meter
 	notes    []Event
 	in       Input
 	out      Output
@@ -100,9 +73,6 @@ func New(plugins ...Plugin) (*Chain, error) {
 // Measure is what the coming step should measure.
 func (c *Chain) Measure() Measure { return c.progress.Measure }
 
-// BatchSize is the size asked of the coming batch, or 0 before the first step.
-func (c *Chain) BatchSize() int { return c.progress.BatchSize }
-
 // Steps counts the updates so far.
 func (c *Chain) Steps() int64 { return c.progress.Steps }
 
@@ -126,6 +96,14 @@ func (c *Chain) Note(name, message string) {
 	c.notes = append(c.notes, Event{Name: name, Message: message})
 }
 
+// NoteOnce is Note for a message that a run needs once, however often it applies and the run is resumed.
+func (c *Chain) NoteOnce(name, message string) {
+	if said := c.progress.Said; !slices.Contains(said, message) {
+		c.progress.Said = append(said[max(0, len(said)+1-maxSaid):], message)
+		c.Note(name, message)
+	}
+}
+
 // Step decides one update. An error means that the observation is malformed, and leaves the state as it was.
 func (c *Chain) Step(o *Observation) (Decision, error) {
 	if err := o.Validate(); err != nil {
@@ -135,7 +113,7 @@ func (c *Chain) Step(o *Observation) (Decision, error) {
 	for next := 0; next < len(c.links); {
 		next = c.runFrom(next)
 	}
-	c.finish()
+	c.finish(&o.Raw)
 	return c.in.Decision, nil
 }
 
@@ -145,13 +123,19 @@ func (c *Chain) begin(o *Observation) {
 	in.Events = append(in.Events[:0], c.notes...)
 	c.notes = c.notes[:0]
 	own := o.OwnStepSize.Or(0)
-	in.Decision = Decision{StepSize: own, WantedStepSize: own, BatchSize: o.BatchSize}
-	if in.Observation.sanitize(); in.Observation.NonFinite {
+	in.Decision = Decision{StepSize: own, WantedStepSize: own}
+	c.settleBatch()
+	if o = &in.Observation; o.isFinite() {
+		c.measureOptimizer(o)
+		p.Clipping.convert(o)
+	}
+	o.Raw = Raw{}
+	if o.sanitize(); o.NonFinite {
 		in.Noise = NoiseSample{}
 		c.skip("", "the loss or the gradient is not finite (NaN or Inf)")
 		return
 	}
-	in.Noise = estimateNoise(&in.Observation, p.Last)
+	in.Noise = estimateNoise(o, p.Last)
 }
 
 // runFrom runs the plugins from index i. If one panics, it returns the index to go on from.
@@ -212,9 +196,7 @@ func (c *Chain) apply(l *link, out *Output) {
 		c.in.Events = append(c.in.Events, event)
 	}
 	d.Measure |= out.Measure.withImplied()
-	if out.BatchSize > 0 {
-		d.BatchSize, d.BatchReason = out.BatchSize, out.Reason
-	}
+	c.askForBatch(l.spec.Name, out)
 	l.stepSize = out.StepSize
 	c.applyStepSize(l, out.Reason)
 	if out.Stop {
@@ -262,7 +244,8 @@ func (c *Chain) skip(plugin, reason string) {
 func (c *Chain) drop(plugin, reason string) {
 	c.in.Decision = Decision{
 		Skip: true, StepRule: plugin, StepReason: reason,
-		BatchSize: cmp.Or(c.progress.BatchSize, c.in.Observation.BatchSize), Measure: c.progress.Measure &^ MeasureKeptLoss,
+		BatchSize: cmp.Or(c.progress.BatchSize, c.in.Observation.BatchSize), BatchRule: c.progress.Batch.Rule,
+		Measure: c.progress.Measure &^ MeasureKeptLoss,
 	}
 }
 
@@ -282,43 +265,39 @@ func (c *Chain) stop(plugin, reason string, isNews bool) {
 	}
 }
 
-func (c *Chain) finish() {
-	d, o := &c.in.Decision, &c.in.Observation
+func (c *Chain) finish(raw *Raw) {
+	d, o, p := &c.in.Decision, &c.in.Observation, &c.progress
 	o.SampleGrads = nil
 	for _, event := range c.in.Events {
 		if c.Warnings != nil && event.IsTrouble() {
 			fmt.Fprintf(c.Warnings, "estune: step %d: %s\n", c.in.Step+1, event.Message)
 		}
 	}
-	if d.Keep || d.GoBack {
-		c.rewind(d.GoBack)
+	if d.GoBack {
+		c.rewind(Rewinder.GoBack)
+	} else if d.Keep {
+		c.rewind(Rewinder.Keep)
 	}
-	if d.Skip {
-		c.progress.Measure = d.Measure
+	if p.Measure = d.Measure; d.Skip {
 		return
 	}
-	recentSkips := c.progress.RecentSkips
-	if recentSkips < manySkips {
-		recentSkips = max(0, recentSkips-skipForgiven)
+	if p.RecentSkips < manySkips {
+		p.RecentSkips = max(0, p.RecentSkips-skipForgiven)
 	}
-	c.progress = progress{
-		RecentSkips: recentSkips,
-		Steps:       c.progress.Steps + 1,
-		Samples:     c.progress.Samples + int64(o.BatchSize),
-		Last:        lastBatch{Size: o.BatchSize, Loss: o.Loss},
-		BatchSize:   d.BatchSize,
-		Measure:     d.Measure,
+	if raw.Size > 0 {
+		c.response.Update(raw.Weights, raw.Grad, o.GradNormSq, d.StepSize)
 	}
+	c.countBatch()
+	p.Steps, p.Samples, p.Skips, p.Last = p.Steps+1, p.Samples+int64(o.BatchSize), 0, lastBatch{Size: o.BatchSize, Loss: o.Loss}
 }
 
-func (c *Chain) rewind(goBack bool) {
+func (c *Chain) rewind(move func(Rewinder)) {
+	if c.response != nil {
+		move(c.response)
+	}
 	for _, l := range c.links {
-		switch r, ok := l.plugin.(Rewinder); {
-		case !ok || l.failure != nil:
-		case goBack:
-			r.GoBack()
-		default:
-			r.Keep()
+		if r, ok := l.plugin.(Rewinder); ok && l.failure == nil {
+			move(r)
 		}
 	}
 }

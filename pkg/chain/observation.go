@@ -1,8 +1,10 @@
 package chain
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // Observation is what a loop reports after it has computed a batch's gradient g at the weights x, and before it
@@ -58,6 +60,8 @@ type Observation struct {
 	CanGoBack bool `json:"can_go_back,omitzero"`
 	// RefusedBatch is a batch size that the loop was asked for and could not fit.
 	RefusedBatch int `json:"refused_batch,omitzero"`
+
+	Raw Raw `json:"raw,omitzero"`
 }
 
 // Probe compares the gradients of this step's batch b′ before and after the previous update d, which was made at
@@ -73,27 +77,6 @@ type Probe struct {
 	DifferenceSq Value `json:"difference_sq,omitzero"`
 }
 
-// Optimizer describes the update m ← Momentum·m + (1−Dampening)·g, x ← x − η·P⁻¹m. The zero Optimizer is plain
-// SGD. Adam has Momentum = Dampening = β₁ and is Preconditioned.
-type Optimizer struct {
-	Momentum       float64 `json:"momentum,omitzero"`
-	Dampening      float64 `json:"dampening,omitzero"`
-	Nesterov       bool    `json:"nesterov,omitzero"`
-	Preconditioned bool    `json:"preconditioned,omitzero"`
-}
-
-// Gain is how far a steady gradient moves the weights, relative to plain SGD with the same step size.
-func (o Optimizer) Gain() float64 { return (1 - o.Dampening) / (1 - o.Momentum) }
-
-// StabilityLimit is the largest product of step size and curvature that is stable on a quadratic: 2 for plain SGD.
-func (o Optimizer) StabilityLimit() float64 {
-	limit := 2 * (1 + o.Momentum) / (1 - o.Dampening)
-	if o.Nesterov {
-		limit /= 1 + 2*o.Momentum
-	}
-	return limit
-}
-
 // SecondMoment is this batch's ‖g‖² in the metric, if that was measured.
 func (o *Observation) SecondMoment() Value {
 	if o.Optimizer.Preconditioned {
@@ -105,13 +88,14 @@ func (o *Observation) SecondMoment() Value {
 func (o *Observation) isFinite() bool {
 	for _, x := range [...]float64{
 		o.Loss, o.GradNormSq, o.MetricGradNormSq.number, o.PartNormSq.number, o.GradVariance.number,
-		o.DistanceSq.number, o.WeightNormSq.number,
+		o.DistanceSq.number, o.WeightNormSq.number, o.Optimizer.SteadyGain, o.Optimizer.AlternatingGain,
 	} {
 		if !usable(x) {
 			return false
 		}
 	}
-	return !o.NonFinite
+	isUnusable := func(x float64) bool { return !usable(x) }
+	return !o.NonFinite && !slices.ContainsFunc(o.Raw.Weights, isUnusable) && !slices.ContainsFunc(o.Raw.Grad, isUnusable)
 }
 
 // sanitize leaves only what can be written as JSON, and gives the same decision when it is replayed. Where two losses
@@ -146,7 +130,6 @@ const MaxBatchSize = 1 << 30
 
 // Validate refuses what no loop could have measured. Non-finite measurements pass: they skip the step.
 func (o *Observation) Validate() error {
-	opt := o.Optimizer
 	switch {
 	case o.BatchSize < 1 || o.BatchSize > MaxBatchSize:
 		return fmt.Errorf("batch_size is %d; it must be between 1 and %d", o.BatchSize, MaxBatchSize)
@@ -157,10 +140,8 @@ func (o *Observation) Validate() error {
 		return fmt.Errorf("parts is %d; it must be between 1 and the batch size, %d", o.Parts, o.BatchSize)
 	case o.Population < 0, o.Budget < 0, o.RefusedBatch < 0:
 		return errors.New("population, budget and refused_batch cannot be negative")
-	case !(opt.Momentum >= 0 && opt.Momentum < 1 && opt.Dampening >= 0 && opt.Dampening < 1):
-		return fmt.Errorf("momentum is %g and dampening %g; each must be at least 0 and below 1", opt.Momentum, opt.Dampening)
 	case !IsFinite(o.OwnStepSize.number) || o.OwnStepSize.number < 0:
 		return fmt.Errorf("own_step_size is %g; it must be finite and not negative", o.OwnStepSize.number)
 	}
-	return nil
+	return cmp.Or(o.Optimizer.validate(), o.validateRaw())
 }

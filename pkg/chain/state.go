@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+
+	"github.com/estune/estune/pkg/chain/internal/response"
 )
 
 // StateFormat is the version of what Chain.Save writes.
@@ -72,6 +74,7 @@ func (s *RewindingState[T]) Restore(_ int, data []byte) error {
 type savedChain struct {
 	Format   int                    `json:"format"`
 	Progress progress               `json:"progress"`
+	Response *response.Meter        `json:"response,omitempty"`
 	Notes    []Event                `json:"notes,omitempty"`
 	Plugins  map[string]savedPlugin `json:"plugins"`
 }
@@ -87,7 +90,7 @@ type savedPlugin struct {
 // Save returns the state of the chain and of all its plugins. A plugin that has failed keeps its signals and its last
 // step size, and starts afresh after Restore.
 func (c *Chain) Save() ([]byte, error) {
-	saved := savedChain{Format: StateFormat, Progress: c.progress, Notes: c.notes, Plugins: map[string]savedPlugin{}}
+	saved := savedChain{Format: StateFormat, Progress: c.progress, Response: c.response, Notes: c.notes, Plugins: map[string]savedPlugin{}}
 	for _, l := range c.links {
 		entry := savedPlugin{Version: l.spec.StateVersion, StepSize: l.stepSize, Numbers: map[string]Value{}, Labels: map[string]string{}}
 		for _, s := range l.spec.Provides {
@@ -125,8 +128,11 @@ func (c *Chain) Restore(data []byte) error {
 	if err := c.restorePlugins(saved.Plugins); err != nil {
 		return err
 	}
-	c.progress, c.notes = saved.Progress, saved.Notes
+	c.progress, c.response, c.notes = saved.Progress, saved.Response, saved.Notes
 	for _, l := range c.links {
+		if p := &c.progress; l.spec.Role == BatchScheduler && p.Steps > 0 && p.Batch == (batchSizes{}) {
+			p.Batch.Rule = l.spec.Name // Earlier releases saved only the size.
+		}
 		entry := saved.Plugins[l.spec.Name]
 		delete(saved.Plugins, l.spec.Name)
 		l.stepSize = entry.StepSize

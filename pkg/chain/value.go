@@ -28,6 +28,8 @@ func (v Value) Or(fallback float64) float64 {
 // IsKnown reports whether v holds a number.
 func (v Value) IsKnown() bool { return v.known }
 
+func (v Value) times(factor float64) Value { return Value{v.number * factor, v.known} }
+
 // MarshalJSON writes the number, or null if it is unknown.
 func (v Value) MarshalJSON() ([]byte, error) {
 	if !v.known {

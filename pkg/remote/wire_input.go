@@ -15,7 +15,7 @@ func encodeInput(in *chain.Input, spec *chain.Spec) *protocol.Input {
 		Observation: encodeObservation(&in.Observation),
 		Decision: &protocol.Decision{
 			StepSize: d.StepSize, StepRule: text(d.StepRule), StepReason: text(d.StepReason), WantedStepSize: d.WantedStepSize,
-			BatchSize: int64(d.BatchSize), BatchReason: text(d.BatchReason), Measure: uint32(d.Measure),
+			BatchSize: int64(d.BatchSize), BatchRule: text(d.BatchRule), BatchReason: text(d.BatchReason), Measure: uint32(d.Measure),
 			Skip: d.Skip, Keep: d.Keep, GoBack: d.GoBack, Stop: d.Stop, StopReason: text(d.StopReason),
 		},
 		Events: mapSlice(in.Events, encodeEvent),
@@ -47,7 +47,8 @@ func encodeObservation(o *chain.Observation) *protocol.Observation {
 		}
 	}
 	if p := o.Optimizer; p != (chain.Optimizer{}) {
-		m.Optimizer = &protocol.Optimizer{Momentum: p.Momentum, Dampening: p.Dampening, Nesterov: p.Nesterov, Preconditioned: p.Preconditioned}
+		m.Optimizer = &protocol.Optimizer{Momentum: p.Momentum, Dampening: p.Dampening, Nesterov: p.Nesterov, Preconditioned: p.Preconditioned,
+			Measured: p.Measured, SteadyGain: p.SteadyGain, AlternatingGain: p.AlternatingGain, TrialStep: p.TrialStep}
 	}
 	return m
 }
@@ -66,7 +67,7 @@ func (dec *inputDecoder) decode(m *protocol.Input) *chain.Input {
 	in.Noise = chain.NoiseSample{Parts: int(n.GetParts()), Loss: n.GetLoss(), FullGradNormSq: n.GetFullGradNormSq(), Noise: n.GetNoise()}
 	in.Decision = chain.Decision{
 		StepSize: d.GetStepSize(), StepRule: d.GetStepRule(), StepReason: d.GetStepReason(), WantedStepSize: d.GetWantedStepSize(),
-		BatchSize: int(d.GetBatchSize()), BatchReason: d.GetBatchReason(), Measure: chain.Measure(d.GetMeasure()),
+		BatchSize: int(d.GetBatchSize()), BatchRule: d.GetBatchRule(), BatchReason: d.GetBatchReason(), Measure: chain.Measure(d.GetMeasure()),
 		Skip: d.GetSkip(), Keep: d.GetKeep(), GoBack: d.GetGoBack(), Stop: d.GetStop(), StopReason: d.GetStopReason(),
 	}
 	in.Events = mapSlice(m.Events, decodeEvent)
@@ -98,7 +99,8 @@ func decodeObservation(m *protocol.Observation) chain.Observation {
 		}
 	}
 	if p := m.Optimizer; p != nil {
-		o.Optimizer = chain.Optimizer{Momentum: p.Momentum, Dampening: p.Dampening, Nesterov: p.Nesterov, Preconditioned: p.Preconditioned}
+		o.Optimizer = chain.Optimizer{Momentum: p.Momentum, Dampening: p.Dampening, Nesterov: p.Nesterov, Preconditioned: p.Preconditioned,
+			Measured: p.Measured, SteadyGain: p.SteadyGain, AlternatingGain: p.AlternatingGain, TrialStep: p.TrialStep}
 	}
 	return o
 }

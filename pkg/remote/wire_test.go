@@ -19,6 +19,8 @@ func leaves(t *testing.T, path string, v reflect.Value, visit func(path string, 
 	case *chain.Value:
 		visit(path, func(n int) { *target = chain.Known(float64(n - 1)) }) // Known zero comes first.
 		return
+	case *chain.Raw: // The chain clears it.
+		return
 	case *chain.Board:
 		visit(path, func(n int) {
 			target.Put(chain.Reading{Signal: gradDigest, Label: "text"})

@@ -77,6 +77,14 @@ func parseOptimizer(s *scanner, o *chain.Optimizer) {
 			o.Nesterov = s.bool()
 		case "preconditioned":
 			o.Preconditioned = s.bool()
+		case "measured":
+			o.Measured = s.bool()
+		case "steady_gain":
+			o.SteadyGain = s.float()
+		case "alternating_gain":
+			o.AlternatingGain = s.float()
+		case "trial_step":
+			o.TrialStep = s.float()
 		default:
 			s.value()
 		}

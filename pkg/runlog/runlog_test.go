@@ -27,6 +27,7 @@ func fill(t testing.TB, v reflect.Value, n *int) {
 	switch v.Interface().(type) {
 	case chain.Value:
 		v.Set(reflect.ValueOf(chain.Known(x)))
+	case chain.Raw: // The chain clears it.
 	case chain.Measure:
 		v.Set(reflect.ValueOf(chain.MeasureProbe | chain.MeasureWeights))
 	case float64:

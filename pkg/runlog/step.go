@@ -80,6 +80,8 @@ func (p *stepParser) parse(event string, line []byte) (Record, error) {
 			d.StepRule = s.string(previous.StepRule)
 		case "step_reason":
 			d.StepReason = s.string(previous.StepReason)
+		case "batch_rule":
+			d.BatchRule = s.string(previous.BatchRule)
 		case "batch_reason":
 			d.BatchReason = s.string(previous.BatchReason)
 		case "measure":

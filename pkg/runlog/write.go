@@ -42,6 +42,7 @@ func StepFields(e *zerolog.Event, in *chain.Input) *zerolog.Event {
 	}
 	text(e, "step_rule", d.StepRule)
 	text(e, "step_reason", d.StepReason)
+	text(e, "batch_rule", d.BatchRule)
 	text(e, "batch_reason", d.BatchReason)
 	e.Strs("measure", measureNames(d.Measure))
 	flag(e, "skip", d.Skip)
@@ -93,6 +94,12 @@ func observation(e *zerolog.Event, o *chain.Observation) *zerolog.Event {
 		number(optimizer, "dampening", opt.Dampening)
 		flag(optimizer, "nesterov", opt.Nesterov)
 		flag(optimizer, "preconditioned", opt.Preconditioned)
+		if opt.Measured {
+			flag(optimizer, "measured", true)
+			number(optimizer, "steady_gain", opt.SteadyGain)
+			number(optimizer, "alternating_gain", opt.AlternatingGain)
+			number(optimizer, "trial_step", opt.TrialStep)
+		}
 		e.Dict("optimizer", optimizer)
 	}
 	value(e, "kept_loss", o.KeptLoss)
@@ -159,7 +166,7 @@ var escapedSignals = func() map[string]string {
 	escaped := map[string]string{}
 	for _, name := range []string{
 		"level", "time", "caller", "message", "error", "event", "format", "chain", "step", "samples", "loss", "step_size",
-		"wanted_step_size", "batch_size", "next_batch_size", "step_rule", "step_reason", "batch_reason", "measure",
+		"wanted_step_size", "batch_size", "next_batch_size", "step_rule", "step_reason", "batch_rule", "batch_reason", "measure",
 		"skip", "keep", "go_back", "stop", "stop_reason", "noise_sample", "observation",
 	} {
 		escaped[name] = signalPrefix + name

@@ -82,8 +82,8 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		s.Updates = min(s.Updates+1, settleUpdates)
 	}
 	out.Reason = "the batch stays as it is"
-	if o.RefusedBatch > s.First && o.RefusedBatch <= s.Size {
-		s.Refused, s.Size = o.RefusedBatch, max(s.First, o.RefusedBatch/2)
+	if o.RefusedBatch > 0 && in.Decision.BatchSize < s.Size {
+		s.Refused, s.Size = o.RefusedBatch, in.Decision.BatchSize
 		out.Reason = "the loop could not fit the larger batch"
 	} else if reason := p.reasonToDouble(in); reason != "" {
 		s.Size, s.Updates, out.Reason = 2*s.Size, 0, reason

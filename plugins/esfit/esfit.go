@@ -40,6 +40,8 @@ type state struct {
 	// Waiting counts the steps since the last sample or request, and Missed the requests before the first sample.
 	Waiting int64 `json:"waiting"`
 	Missed  int   `json:"missed"`
+	// NeedsProbe says that the last request got no norms. A probe compares two whole batches, which any loop has.
+	NeedsProbe bool `json:"needs_probe,omitzero"`
 	// WentBack says that the signals are still those of weights that the run has left.
 	WentBack bool `json:"went_back,omitzero"`
 }
@@ -155,6 +157,9 @@ func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 				"so A, B, C and the noise scale are unknown, and the cap takes B as 1")
 		}
 	}
+	if o := &in.Observation; asked {
+		s.NeedsProbe = !o.GradVariance.IsKnown() && (o.Parts < 2 || !o.PartNormSq.IsKnown())
+	}
 	wait := p.interval
 	if asked || wait == 0 && in.Noise.IsKnown() {
 		s.Waiting = 0
@@ -163,7 +168,9 @@ func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 		wait = min(lastPatience, firstPatience+in.Step/5)
 	}
 	if s.Waiting++; s.Waiting >= wait {
-		out.Measure = chain.MeasureNoise
+		if out.Measure = chain.MeasureNoise; s.NeedsProbe {
+			out.Measure |= chain.MeasureProbe
+		}
 	}
 }
 

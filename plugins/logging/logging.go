@@ -98,7 +98,7 @@ func (p *Plugin) logBatch(in *chain.Input) {
 	if p.State.BatchSize == 0 {
 		p.State.BatchSize = in.Observation.BatchSize
 	}
-	if !d.AsksForBatch(&in.Observation) || d.BatchSize == p.State.BatchSize {
+	if !d.AsksForBatch() || d.BatchSize == p.State.BatchSize {
 		return
 	}
 	from := p.State.BatchSize

@@ -20,7 +20,11 @@ type Settings struct {
 	Power    float64       `json:"power" doc:"The polynomial schedule's exponent, between 0 and 1. Default 0.5."`
 }
 
-const howToState = "state it with total_steps, Budget or --steps"
+const (
+	howToState = "state it with total_steps, Budget or --steps"
+	// Before a measured optimizer's first update, the loop's own step may be ownTrials times its trial step.
+	ownTrials = 10
+)
 
 type state struct {
 	FirstBatch int `json:"first_batch"`
@@ -76,6 +80,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	if p.own {
 		out.StepSize, out.Reason = chain.Known(min(o.OwnStepSize.Or(0)*p.factor(in)*p.batchGain(in), chain.MaxMagnitude)), "the loop's own step size"
+		if o.Optimizer.SteadyGain == 0 {
+			keepToTrial(ownTrials*o.Optimizer.TrialStep, out)
+		}
 		return nil
 	}
 	decay := in.Signals.Number(signals.Decay).Or(1)
@@ -84,7 +91,17 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	step := in.Signals.Number(signals.AutoStep).Or(0) * in.Signals.Number(signals.WarmUp).Or(1) * decay
 	out.StepSize, out.Reason = chain.Known(step), "the automatic step size"
+	if o.Optimizer.TrialStep > 0 && !in.Signals.Number(signals.AutoStep).IsKnown() {
+		out.StepSize = chain.Known(chain.MaxMagnitude)
+	}
+	keepToTrial(o.Optimizer.TrialStep, out)
 	return nil
+}
+
+func keepToTrial(trial float64, out *chain.Output) {
+	if trial > 0 && trial < out.StepSize.Or(0) {
+		out.StepSize, out.Reason = chain.Known(trial), "the optimizer's update has yet to be measured"
+	}
 }
 
 // factor counts in batches of the first size, so that growth leaves the schedule's clock alone.
@@ -101,7 +118,7 @@ func (p *Plugin) factor(in *chain.Input) float64 {
 func (p *Plugin) batchGain(in *chain.Input) float64 {
 	s, o := &p.State, &in.Observation
 	gain := max(1, min(s.Growth, float64(o.BatchSize)/float64(s.FirstBatch)))
-	if in.Decision.AsksForBatch(o) {
+	if in.Decision.AsksForBatch() {
 		s.Growth = float64(in.Decision.BatchSize) / float64(s.FirstBatch)
 	}
 	if o.Optimizer.Preconditioned {

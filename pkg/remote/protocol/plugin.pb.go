@@ -920,13 +920,17 @@ func (x *Probe) GetDifferenceSq() float64 {
 }
 
 type Optimizer struct {
-	state          protoimpl.MessageState `protogen:"open.v1"`
-	Momentum       float64                `protobuf:"fixed64,1,opt,name=momentum,proto3" json:"momentum,omitempty"`
-	Dampening      float64                `protobuf:"fixed64,2,opt,name=dampening,proto3" json:"dampening,omitempty"`
-	Nesterov       bool                   `protobuf:"varint,3,opt,name=nesterov,proto3" json:"nesterov,omitempty"`
-	Preconditioned bool                   `protobuf:"varint,4,opt,name=preconditioned,proto3" json:"preconditioned,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Momentum        float64                `protobuf:"fixed64,1,opt,name=momentum,proto3" json:"momentum,omitempty"`
+	Dampening       float64                `protobuf:"fixed64,2,opt,name=dampening,proto3" json:"dampening,omitempty"`
+	Nesterov        bool                   `protobuf:"varint,3,opt,name=nesterov,proto3" json:"nesterov,omitempty"`
+	Preconditioned  bool                   `protobuf:"varint,4,opt,name=preconditioned,proto3" json:"preconditioned,omitempty"`
+	Measured        bool                   `protobuf:"varint,5,opt,name=measured,proto3" json:"measured,omitempty"`
+	SteadyGain      float64                `protobuf:"fixed64,6,opt,name=steady_gain,json=steadyGain,proto3" json:"steady_gain,omitempty"`
+	AlternatingGain float64                `protobuf:"fixed64,7,opt,name=alternating_gain,json=alternatingGain,proto3" json:"alternating_gain,omitempty"`
+	TrialStep       float64                `protobuf:"fixed64,8,opt,name=trial_step,json=trialStep,proto3" json:"trial_step,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Optimizer) Reset() {
@@ -985,6 +989,34 @@ func (x *Optimizer) GetPreconditioned() bool {
 		return x.Preconditioned
 	}
 	return false
+}
+
+func (x *Optimizer) GetMeasured() bool {
+	if x != nil {
+		return x.Measured
+	}
+	return false
+}
+
+func (x *Optimizer) GetSteadyGain() float64 {
+	if x != nil {
+		return x.SteadyGain
+	}
+	return 0
+}
+
+func (x *Optimizer) GetAlternatingGain() float64 {
+	if x != nil {
+		return x.AlternatingGain
+	}
+	return 0
+}
+
+func (x *Optimizer) GetTrialStep() float64 {
+	if x != nil {
+		return x.TrialStep
+	}
+	return 0
 }
 
 type NoiseSample struct {
@@ -1069,6 +1101,7 @@ type Decision struct {
 	StopReason     string                 `protobuf:"bytes,10,opt,name=stop_reason,json=stopReason,proto3" json:"stop_reason,omitempty"`
 	Keep           bool                   `protobuf:"varint,11,opt,name=keep,proto3" json:"keep,omitempty"`
 	GoBack         bool                   `protobuf:"varint,12,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
+	BatchRule      string                 `protobuf:"bytes,13,opt,name=batch_rule,json=batchRule,proto3" json:"batch_rule,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -1185,6 +1218,13 @@ func (x *Decision) GetGoBack() bool {
 		return x.GoBack
 	}
 	return false
+}
+
+func (x *Decision) GetBatchRule() string {
+	if x != nil {
+		return x.BatchRule
+	}
+	return ""
 }
 
 type Event struct {
@@ -1516,17 +1556,23 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05cross\x18\x03 \x01(\x01H\x00R\x05cross\x88\x01\x01\x12(\n" +
 	"\rdifference_sq\x18\x04 \x01(\x01H\x01R\fdifferenceSq\x88\x01\x01B\b\n" +
 	"\x06_crossB\x10\n" +
-	"\x0e_difference_sq\"\x89\x01\n" +
+	"\x0e_difference_sq\"\x90\x02\n" +
 	"\tOptimizer\x12\x1a\n" +
 	"\bmomentum\x18\x01 \x01(\x01R\bmomentum\x12\x1c\n" +
 	"\tdampening\x18\x02 \x01(\x01R\tdampening\x12\x1a\n" +
 	"\bnesterov\x18\x03 \x01(\bR\bnesterov\x12&\n" +
-	"\x0epreconditioned\x18\x04 \x01(\bR\x0epreconditioned\"x\n" +
+	"\x0epreconditioned\x18\x04 \x01(\bR\x0epreconditioned\x12\x1a\n" +
+	"\bmeasured\x18\x05 \x01(\bR\bmeasured\x12\x1f\n" +
+	"\vsteady_gain\x18\x06 \x01(\x01R\n" +
+	"steadyGain\x12)\n" +
+	"\x10alternating_gain\x18\a \x01(\x01R\x0falternatingGain\x12\x1d\n" +
+	"\n" +
+	"trial_step\x18\b \x01(\x01R\ttrialStep\"x\n" +
 	"\vNoiseSample\x12\x14\n" +
 	"\x05parts\x18\x01 \x01(\x03R\x05parts\x12\x12\n" +
 	"\x04loss\x18\x02 \x01(\x01R\x04loss\x12)\n" +
 	"\x11full_grad_norm_sq\x18\x03 \x01(\x01R\x0efullGradNormSq\x12\x14\n" +
-	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\xe1\x02\n" +
+	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\x80\x03\n" +
 	"\bDecision\x12\x1b\n" +
 	"\tstep_size\x18\x01 \x01(\x01R\bstepSize\x12\x1b\n" +
 	"\tstep_rule\x18\x02 \x01(\tR\bstepRule\x12\x1f\n" +
@@ -1543,7 +1589,9 @@ const file_plugin_proto_rawDesc = "" +
 	" \x01(\tR\n" +
 	"stopReason\x12\x12\n" +
 	"\x04keep\x18\v \x01(\bR\x04keep\x12\x17\n" +
-	"\ago_back\x18\f \x01(\bR\x06goBack\"M\n" +
+	"\ago_back\x18\f \x01(\bR\x06goBack\x12\x1d\n" +
+	"\n" +
+	"batch_rule\x18\r \x01(\tR\tbatchRule\"M\n" +
 	"\x05Event\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06plugin\x18\x02 \x01(\tR\x06plugin\x12\x18\n" +

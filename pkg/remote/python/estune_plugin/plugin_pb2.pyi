@@ -15,8 +15,9 @@ MEASURE_SAMPLE_GRADS: Measure
 MEASURE_WEIGHTS: Measure
 
 class Decision(_message.Message):
-    __slots__ = ["batch_reason", "batch_size", "go_back", "keep", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
+    __slots__ = ["batch_reason", "batch_rule", "batch_size", "go_back", "keep", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
     BATCH_REASON_FIELD_NUMBER: _ClassVar[int]
+    BATCH_RULE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     GO_BACK_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +30,7 @@ class Decision(_message.Message):
     STOP_REASON_FIELD_NUMBER: _ClassVar[int]
     WANTED_STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
     batch_reason: str
+    batch_rule: str
     batch_size: int
     go_back: bool
     keep: bool
@@ -40,7 +42,7 @@ class Decision(_message.Message):
     stop: bool
     stop_reason: str
     wanted_step_size: float
-    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ..., keep: bool = ..., go_back: bool = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., batch_rule: _Optional[str] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ["settings"]
@@ -137,16 +139,24 @@ class Observation(_message.Message):
     def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ...) -> None: ...
 
 class Optimizer(_message.Message):
-    __slots__ = ["dampening", "momentum", "nesterov", "preconditioned"]
+    __slots__ = ["alternating_gain", "dampening", "measured", "momentum", "nesterov", "preconditioned", "steady_gain", "trial_step"]
+    ALTERNATING_GAIN_FIELD_NUMBER: _ClassVar[int]
     DAMPENING_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     NESTEROV_FIELD_NUMBER: _ClassVar[int]
     PRECONDITIONED_FIELD_NUMBER: _ClassVar[int]
+    STEADY_GAIN_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_STEP_FIELD_NUMBER: _ClassVar[int]
+    alternating_gain: float
     dampening: float
+    measured: bool
     momentum: float
     nesterov: bool
     preconditioned: bool
-    def __init__(self, momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: bool = ..., preconditioned: bool = ...) -> None: ...
+    steady_gain: float
+    trial_step: float
+    def __init__(self, momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: bool = ..., preconditioned: bool = ..., measured: bool = ..., steady_gain: _Optional[float] = ..., alternating_gain: _Optional[float] = ..., trial_step: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ["batch_size", "error", "events", "go_back", "keep", "measure", "reason", "signals", "skip", "step_size", "stop"]

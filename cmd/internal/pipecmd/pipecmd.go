@@ -1,5 +1,5 @@
-// Package command is the pipe subcommand, which estune and the Python package's small binary share.
-package command
+// Package pipecmd is the pipe subcommand, which estune and the Python package's small binary share.
+package pipecmd
 
 import (
 	"cmp"

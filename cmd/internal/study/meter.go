@@ -15,8 +15,8 @@ import (
 	"github.com/gomlx/gomlx/ml/train/loss"
 
 	"github.com/estune/estune/adapters/gomlx/models"
-	"github.com/estune/estune/adapters/gomlx/run"
 	"github.com/estune/estune/adapters/gomlx/sampled"
+	"github.com/estune/estune/cmd/internal/run"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/sampler"
 )

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"io"
 
+	"github.com/estune/estune/cmd/internal/table"
 	"github.com/estune/estune/pkg/es"
-	"github.com/estune/estune/pkg/table"
 )
 
 // maxRows bounds the rows kept of a file. Past it, neighbours are pooled for the fit and thinned for the residuals.

@@ -17,7 +17,7 @@ import (
 	"gonum.org/v1/gonum/floats"
 
 	"github.com/estune/estune/adapters/gomlx/data"
-	"github.com/estune/estune/adapters/gomlx/run"
+	"github.com/estune/estune/cmd/internal/run"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/sampler"
 )

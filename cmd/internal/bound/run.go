@@ -6,11 +6,11 @@ import (
 	"io"
 	"math"
 
+	"github.com/estune/estune/cmd/internal/table"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/runlog"
 	"github.com/estune/estune/pkg/signals"
-	"github.com/estune/estune/pkg/table"
 	"github.com/estune/estune/pkg/theory"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
-	"github.com/estune/estune/pkg/table"
+	"github.com/estune/estune/cmd/internal/table"
 )
 
 func read(r io.Reader) (values []float64, summary table.Summary, err error) {

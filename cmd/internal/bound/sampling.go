@@ -7,8 +7,8 @@ import (
 	"io"
 	"slices"
 
+	"github.com/estune/estune/cmd/internal/table"
 	"github.com/estune/estune/pkg/sampler"
-	"github.com/estune/estune/pkg/table"
 	"github.com/estune/estune/pkg/theory"
 )
 

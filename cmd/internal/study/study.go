@@ -12,7 +12,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/estune/estune/adapters/gomlx/run"
+	"github.com/estune/estune/cmd/internal/run"
 	"github.com/estune/estune/pkg/sampler"
 )
 

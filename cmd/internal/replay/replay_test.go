@@ -16,7 +16,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/estune/estune/adapters/recipe"
-	"github.com/estune/estune/adapters/replay"
+	"github.com/estune/estune/cmd/internal/replay"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/conformance"
 	"github.com/estune/estune/pkg/remote"

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/estune/estune/adapters/gomlx/run"
+	"github.com/estune/estune/cmd/internal/run"
 	"github.com/estune/estune/pkg/report"
 	"github.com/estune/estune/pkg/sampler"
 )

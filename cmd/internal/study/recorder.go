@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"os"
 
-	"github.com/estune/estune/adapters/gomlx/run"
+	"github.com/estune/estune/cmd/internal/run"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/runlog"

@@ -11,11 +11,11 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/bound"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es/estest"
 	"github.com/estune/estune/pkg/schedule"
 	"github.com/estune/estune/pkg/signals"
-	"github.com/estune/estune/pkg/theory/bound"
 )
 
 func TestALogsBoundIsAboveItsTrueGradientAndNotFar(t *testing.T) {

@@ -1,4 +1,4 @@
-package pipe_test
+package pipecmd_test
 
 import (
 	"bufio"
@@ -12,7 +12,8 @@ import (
 	"time"
 
 	"github.com/estune/estune/adapters/pipe"
-	"github.com/estune/estune/adapters/pipe/command"
+	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/pipecmd"
 )
 
 const childRole = "ESTUNE_PIPE_BENCH_CHILD"
@@ -26,7 +27,7 @@ func TestMain(m *testing.M) {
 			os.Stdout.WriteString("{}\n")
 		}
 	default:
-		cmd := command.New()
+		cmd := pipecmd.New()
 		cmd.SetArgs([]string{fmt.Sprint("--terse=", role == "terse")})
 		if err := cmd.Execute(); err != nil {
 			panic(err)
@@ -97,7 +98,11 @@ func BenchmarkRoundTrip(b *testing.B) {
 
 // BenchmarkServe is the server's own time for a thousand steps.
 func BenchmarkServe(b *testing.B) {
-	server, text := newServer(b, pipe.Options{Terse: true}), string(slices.Concat(typicalLines()...))
+	c, err := recipe.New(recipe.Options{})
+	if err != nil {
+		b.Fatal(err)
+	}
+	server, text := pipe.NewServer(c, pipe.Options{Terse: true}), string(slices.Concat(typicalLines()...))
 	b.ReportAllocs()
 	for b.Loop() {
 		if err := server.Serve(strings.NewReader(text), io.Discard); err != nil {
