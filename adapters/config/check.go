@@ -20,12 +20,8 @@ func (f *File) Externals() []string {
 
 // Subject is one plugin, with the file's settings and beside its built-in ones, for the conformance kit.
 func (f *File) Subject(name string) (conformance.Subject, error) {
-	options, err := f.builtinOptions()
-	if err != nil {
-		return conformance.Subject{}, err
-	}
 	// As in a replay, the built-ins write no files: these runs are made up.
-	options = options.Record().Options()
+	options := f.Options.Record().Options()
 	subject := conformance.Subject{Company: func() ([]chain.Plugin, error) { return buildBuiltins(options) }}
 	switch i := slices.Index(f.Externals(), name); {
 	case i >= 0:
@@ -44,7 +40,7 @@ func (f *File) Subject(name string) (conformance.Subject, error) {
 }
 
 func buildBuiltin(options recipe.Options, name string) (chain.Plugin, error) {
-	options.Builtins = []string{name}
+	options.Builtins, options.Without = []string{name}, nil
 	plugins, err := buildBuiltins(options)
 	if err != nil {
 		return nil, err

@@ -29,7 +29,6 @@ type File struct {
 	WaitForSinks bool
 
 	path      string
-	without   []string
 	externals []*external
 	// wiring is the key that is blamed if the plugins do not fit together.
 	wiring *node
@@ -91,17 +90,18 @@ func (f *File) readChain(chain, without entry) (err error) {
 	if chain.value.isEmpty() && without.value.isEmpty() {
 		return nil
 	}
-	if f.without, err = f.readNames(without.value); err != nil {
+	if f.Without, err = f.readNames(without.value); err != nil {
 		return err
 	}
 	listed, err := f.readNames(chain.value)
 	if err != nil {
 		return err
 	}
-	f.externals = slices.DeleteFunc(f.externals, func(e *external) bool { return slices.Contains(f.without, e.command.Name) })
-	if len(f.without) > 0 {
+	f.externals = slices.DeleteFunc(f.externals, func(e *external) bool { return slices.Contains(f.Without, e.command.Name) })
+	if len(f.Without) > 0 {
 		f.wiring = without.key
 	}
+	f.Without = slices.DeleteFunc(f.Without, isExternal)
 	if listed == nil {
 		f.Builtins = nil
 		return nil
@@ -112,9 +112,11 @@ func (f *File) readChain(chain, without entry) (err error) {
 		}
 	}
 	f.wiring = chain.key
-	f.Builtins = slices.DeleteFunc(listed, func(name string) bool { return !slices.Contains(recipe.Names(), name) })
+	f.Builtins = slices.DeleteFunc(listed, isExternal)
 	return nil
 }
+
+func isExternal(name string) bool { return !slices.Contains(recipe.Names(), name) }
 
 // readNames reads a list of plugins. It returns nil only if there is no list.
 func (f *File) readNames(list *node) ([]string, error) {

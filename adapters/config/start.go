@@ -59,9 +59,7 @@ func (f *File) NewChain() (*chain.Chain, error) {
 // Start starts the external plugins, and returns the whole chain's options, for an adapter that builds the chain
 // itself. Closing that chain stops them.
 func (f *File) Start() (options recipe.Options, err error) {
-	if options, err = f.builtinOptions(); err != nil {
-		return recipe.Options{}, err
-	}
+	options = f.Options
 	var started []chain.Plugin
 	defer func() {
 		if err != nil {
@@ -79,28 +77,9 @@ func (f *File) Start() (options recipe.Options, err error) {
 	return options, f.checkWiring(options)
 }
 
-// builtinOptions applies `without`, which depends on the mode and so waits until the caller has settled that.
-func (f *File) builtinOptions() (recipe.Options, error) {
-	options := f.Options
-	if len(f.without) == 0 {
-		return options, nil
-	}
-	plugins, err := buildBuiltins(options)
-	if err != nil {
-		return options, err
-	}
-	options.Builtins = []string{}
-	for _, p := range plugins {
-		if name := p.Spec().Name; !slices.Contains(f.without, name) {
-			options.Builtins = append(options.Builtins, name)
-		}
-	}
-	return options, closeAll(plugins)
-}
-
 // buildBuiltins builds the built-in plugins of a chain for a look at them. They write nothing until they take a step.
 func buildBuiltins(o recipe.Options) ([]chain.Plugin, error) {
-	return recipe.Plugins(recipe.Options{Mode: o.Mode, Builtins: o.Builtins, Settings: o.Settings})
+	return recipe.Plugins(recipe.Options{Mode: o.Mode, Builtins: o.Builtins, Without: o.Without, Settings: o.Settings})
 }
 
 func (f *File) checkWiring(options recipe.Options) error {

@@ -32,10 +32,12 @@ type Options struct {
 	Mode Mode
 	// Builtins names the built-in plugins of the chain, in any order. If it is nil, the mode chooses them.
 	Builtins []string
+	// Without names built-in plugins to leave out, such as one that a plugin in Extra replaces.
+	Without  []string
 	Settings Settings
 	// Extra plugins join the built-in ones.
 	Extra []chain.Plugin
-	// Logger receives the run's events, whichever Builtins are named. Without one, trouble goes to standard error.
+	// Logger receives the run's events, whichever plugins are named. Without one, trouble goes to standard error.
 	Logger *zerolog.Logger
 }
 
@@ -60,17 +62,14 @@ func Plugins(o Options) ([]chain.Plugin, error) {
 	if !slices.Contains(Modes(), o.Mode) {
 		return nil, fmt.Errorf("unknown mode %q; the modes are %v", string(o.Mode), Modes())
 	}
-	for _, name := range o.Builtins {
+	for _, name := range slices.Concat(o.Builtins, o.Without) {
 		if !slices.Contains(Names(), name) {
 			return nil, fmt.Errorf("unknown plugin %q; the built-in ones are %v", name, Names())
 		}
 	}
-	if o.Builtins != nil && o.Logger != nil {
-		o.Builtins = append(slices.Clip(o.Builtins), logging.Name)
-	}
 	var plugins []chain.Plugin
 	for _, b := range catalogue {
-		if o.Builtins == nil && !b.isDefault(&o) || o.Builtins != nil && !slices.Contains(o.Builtins, b.name) {
+		if !o.has(b) {
 			continue
 		}
 		plugin, err := b.build(&o)
@@ -80,4 +79,16 @@ func Plugins(o Options) ([]chain.Plugin, error) {
 		plugins = append(plugins, plugin)
 	}
 	return append(plugins, o.Extra...), nil
+}
+
+func (o *Options) has(b builtin) bool {
+	switch {
+	case b.name == logging.Name && o.Logger != nil:
+		return true
+	case slices.Contains(o.Without, b.name):
+		return false
+	case o.Builtins == nil:
+		return b.isDefault(o)
+	}
+	return slices.Contains(o.Builtins, b.name)
 }

@@ -13,12 +13,13 @@ type Record struct {
 	Chain    []string `json:"chain,omitzero"`
 	Settings Settings `json:"settings,omitzero"`
 	// Others names the plugins that are not built in.
-	Others []string `json:"others,omitempty"`
+	Others  []string `json:"others,omitempty"`
+	Without []string `json:"without,omitempty"`
 }
 
 // Record describes the chain.
 func (o *Options) Record() Record {
-	r := Record{Mode: cmp.Or(o.Mode, Auto), Chain: o.Builtins, Settings: o.Settings}
+	r := Record{Mode: cmp.Or(o.Mode, Auto), Chain: o.Builtins, Without: o.Without, Settings: o.Settings}
 	for _, p := range o.Extra {
 		r.Others = append(r.Others, p.Spec().Name)
 	}
@@ -29,5 +30,7 @@ func (o *Options) Record() Record {
 func (r Record) Options() Options {
 	r.Settings.TensorBoard = tensorboard.Settings{}
 	names := slices.DeleteFunc(slices.Clone(r.Chain), func(name string) bool { return name == tensorboard.Name })
-	return Options{Mode: r.Mode, Builtins: names, Settings: r.Settings}
+	// Earlier releases also listed the external plugins that a run was without.
+	without := slices.DeleteFunc(slices.Clone(r.Without), func(name string) bool { return !slices.Contains(Names(), name) })
+	return Options{Mode: r.Mode, Builtins: names, Without: without, Settings: r.Settings}
 }
