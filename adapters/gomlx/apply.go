@@ -47,21 +47,12 @@ func (t *Trainer) dropPrevious() {
 
 func (t *Trainer) updateGraph(scope *model.Scope, set *weightSet, gradients []*graph.Node, rate *graph.Node, after []scopedGraphFn) {
 	g := rate.Graph()
-	scope.SetTraining(g, true)
-	gradientOf := map[*model.Variable]*graph.Node{}
-	for i, w := range set.weights {
-		// The optimizer trains the variables that the graph uses.
-		w.NodeValue(g)
-		gradientOf[w.Variable] = gradients[i]
-	}
-	var ordered []*graph.Node
-	for _, v := range trainedBy(scope, g) {
-		ordered = append(ordered, gradientOf[v])
-	}
-	rateVar, stepVar := t.rule.rateVariable(scope, rate.DType()), optimizer.GetGlobalStepVar(scope)
+	rateVar, stepVar := scope.Store().GetVariable(ratePath), optimizer.GetGlobalStepVar(scope)
 	ownRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
 	rateVar.SetNodeValue(rate)
-	t.rule.optimizer.UpdateGraphWithGradients(scope, ordered, rate.DType())
+	// The optimizer counts the step, which has been counted already.
+	stepVar.SetNodeValue(graph.MaxScalar(graph.AddScalar(globalStep, -1), 0))
+	t.rule.updateGraph(scope, set, gradients)
 	stepVar.SetNodeValue(globalStep)
 	for _, a := range after {
 		a.fn(scope.Store().Scope(a.scope), g)

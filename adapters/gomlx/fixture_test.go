@@ -276,10 +276,24 @@ variables:
 	}
 }
 
+// gradientOptimizer is what plain gomlx needs in order to accumulate.
+type gradientOptimizer interface {
+	optimizer.Interface
+	train.OptimizeWithGradients
+}
+
+// unknown hides an optimizer's type, so that it is measured.
+func unknown(opt optimizer.Interface) optimizer.Interface {
+	return struct{ gradientOptimizer }{opt.(gradientOptimizer)}
+}
+
 func optimizers() map[string]func() optimizer.Interface {
 	return map[string]func() optimizer.Interface{
 		"sgd":      func() optimizer.Interface { return sgd().WithLearningRate(0.05) },
 		"momentum": func() optimizer.Interface { return estune.Momentum{LearningRate: 0.01, Beta: 0.9, WeightDecay: 0.01} },
-		"adamw":    func() optimizer.Interface { return optimizer.Adam().LearningRate(0.01).WeightDecay(0.01).Done() },
+		"measured": func() optimizer.Interface {
+			return unknown(optimizer.Adam().LearningRate(0.01).Done())
+		},
+		"adamw": func() optimizer.Interface { return optimizer.Adam().LearningRate(0.01).WeightDecay(0.01).Done() },
 	}
 }

@@ -2,7 +2,6 @@ package gomlx
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
@@ -20,12 +19,8 @@ func hostClone(v *model.Variable) *tensors.Tensor {
 	return value
 }
 
-// keepCopy copies the variables of the given paths, and those under the optimizer's scope.
-func keepCopy(store *model.Store, paths []string, optimizerScope string) goodCopy {
-	paths = slices.Clone(paths)
-	for _, v := range variablesUnder(store, optimizerScope) {
-		paths = append(paths, v.Path())
-	}
+// keepCopy copies the variables of the given paths.
+func keepCopy(store *model.Store, paths []string) goodCopy {
 	slices.Sort(paths)
 	paths = slices.DeleteFunc(slices.Compact(paths), func(path string) bool { return store.GetVariable(path) == nil })
 	for _, path := range paths {
@@ -37,15 +32,6 @@ func keepCopy(store *model.Store, paths []string, optimizerScope string) goodCop
 		}
 	}
 	return paths
-}
-
-func variablesUnder(store *model.Store, scope string) (variables []*model.Variable) {
-	for v := range store.IterVariables() {
-		if scope != "" && strings.HasPrefix(v.Path(), scope+"/") && v.HasValue() {
-			variables = append(variables, v)
-		}
-	}
-	return variables
 }
 
 // claim finds the copy in a store that a checkpoint has filled. It is false if the checkpoint has left a part out.
@@ -73,8 +59,9 @@ func (c goodCopy) valueFor(store *model.Store, v *model.Variable) *tensors.Tenso
 }
 
 // putBack also clears those of the optimizer's variables that are newer than the copy.
-func (c goodCopy) putBack(store *model.Store, optimizerScope string) {
-	for _, v := range variablesUnder(store, optimizerScope) {
+func (c goodCopy) putBack(store *model.Store, optimizerState []string) {
+	for _, path := range optimizerState {
+		v := store.GetVariable(path)
 		must(v.SetValue(tensors.FromShape(v.Shape())))
 	}
 	for _, path := range c {

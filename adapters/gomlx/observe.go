@@ -31,6 +31,9 @@ func (t *Trainer) observe() chain.Observation {
 		Optimizer: t.rule.form, OwnStepSize: chain.Known(sums[ownRate]),
 		Budget: t.budget(), FixedBatch: t.options.FixedBatch, RefusedBatch: t.state.Refused,
 	}
+	if sample := chain.Floats(sums[numSums:]); len(sample) > 0 {
+		o.Raw = chain.Raw{Size: int64(set.size()), Weights: sample[:len(sample)/2], Grad: sample[len(sample)/2:]}
+	}
 	// A checkpoint may have left the copy out. The chain then has another taken.
 	o.CanGoBack, t.state.LostCopy = !t.state.LostCopy, false
 	if pending.Compared > 0 && pending.Compared == pending.Samples {

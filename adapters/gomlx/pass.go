@@ -104,6 +104,7 @@ func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node
 	t.catchResults()
 	must(checkBatchNorm(scope, loss))
 	p := &pass{set: t.trainedSet(scope, g)}
+	t.rule.describe(&t.programs, p.set, loss.DType())
 	values := make([]*graph.Node, len(p.set.weights))
 	for i, w := range p.set.weights {
 		values[i] = w.NodeValue(g)
@@ -120,7 +121,7 @@ func (t *Trainer) passGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node
 	if isGo(g.Backend()) {
 		summed = nil // See takeSums.
 	}
-	passSumsGraph(loss, rate, summed).SetLogged(resultMark)
+	t.withSample(passSumsGraph(loss, rate, summed), p.set, summed).SetLogged(resultMark)
 	p.statistics = keepStatisticsFinite(scope, loss)
 	scope.Store().VariableWithValue(ownRatePath, shapes.CastAsDType(0, rate.DType())).SetTrainable(false).SetNodeValue(graph.Identity(rate))
 	p.deferAfterUpdate(scope.Store(), g)

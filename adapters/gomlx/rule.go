@@ -1,15 +1,16 @@
 package gomlx
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"reflect"
+	"slices"
 
 	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/ml/model"
-	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 	"github.com/gomlx/gomlx/support/exceptions"
 
@@ -19,11 +20,12 @@ import (
 // updateRule is what the adapter knows of the program's optimizer.
 type updateRule struct {
 	// optimizer steps by exactly the learning rate variable.
-	optimizer    train.OptimizeWithGradients
-	form         chain.Optimizer
-	startingRate func(*model.Scope) float64
-	// scope holds the optimizer's state, if it has any.
-	scope string
+	optimizer optimizer.Interface
+	form      chain.Optimizer
+	// state holds the paths of the variables that its updates have been seen to change, besides the weights.
+	state     []string
+	described map[*weightSet]bool
+	lossDType dtypes.DType
 	// decays says that the program's own rate falls as 1/√step.
 	decays bool
 	adam   *adamSettings
@@ -31,7 +33,6 @@ type updateRule struct {
 
 type adamSettings struct {
 	scope          string
-	dtype          dtypes.DType
 	beta2, epsilon float64
 	adamax         bool
 }
@@ -43,51 +44,40 @@ func ruleOf(opt optimizer.Interface) (rule *updateRule, err error) {
 		return ruleOf(*opt)
 	case Momentum:
 		form := chain.Optimizer{Momentum: opt.Beta, Nesterov: opt.Nesterov}
-		return &updateRule{optimizer: opt, form: form, scope: momentumScope, startingRate: opt.startingRate}, opt.validate()
+		return &updateRule{optimizer: opt, form: form}, opt.validate()
 	}
 	unreadable := exceptions.Try(func() {
 		switch reflect.TypeOf(opt) {
 		case reflect.TypeOf(optimizer.StochasticGradientDescent()):
-			rule = sgdRule(reflect.ValueOf(opt).Elem())
+			rule = sgdRule(*opt.(*optimizer.SGDConfig))
 		case reflect.TypeOf(optimizer.Adam().Done()):
-			rule = adamRule(opt.(train.OptimizeWithGradients), reflect.ValueOf(opt).Elem().FieldByName("config").Elem())
+			rule = adamRule(opt, reflect.ValueOf(opt).Elem().FieldByName("config").Elem())
 		}
 	})
 	switch {
 	case unreadable != nil:
 		return nil, fmt.Errorf("cannot read the settings of %T in this release of gomlx: %v", opt, unreadable)
 	case rule == nil:
-		return nil, fmt.Errorf("no safe step is known for the optimizer %T; use gomlx's SGD, Adam, AdamW, Adamax or RMSProp, or estune's Momentum", opt)
+		return &updateRule{optimizer: opt, form: chain.Optimizer{Measured: true}}, nil
 	}
 	return rule, nil
 }
 
-func sgdRule(config reflect.Value) *updateRule {
-	return &updateRule{
-		optimizer:    optimizer.StochasticGradientDescent().WithDecay(false),
-		startingRate: Momentum{LearningRate: config.FieldByName("initialLearningRate").Float()}.startingRate,
-		decays:       config.FieldByName("useDecay").Bool(),
-	}
+func sgdRule(config optimizer.SGDConfig) *updateRule {
+	decays := reflect.ValueOf(config).FieldByName("useDecay").Bool()
+	return &updateRule{optimizer: config.WithDecay(false), decays: decays}
 }
 
-func adamRule(opt train.OptimizeWithGradients, config reflect.Value) *updateRule {
-	rate, beta1 := config.FieldByName("learningRate").Float(), config.FieldByName("beta1").Float()
+func adamRule(opt optimizer.Interface, config reflect.Value) *updateRule {
+	beta1 := config.FieldByName("beta1").Float()
 	if config.FieldByName("rmsProp").Bool() {
 		beta1 = 0
 	}
 	return &updateRule{
 		optimizer: opt,
-		scope:     path.Join("/", config.FieldByName("scopeName").String()),
 		form:      chain.Optimizer{Momentum: beta1, Dampening: beta1, Preconditioned: true},
-		startingRate: func(scope *model.Scope) float64 {
-			if rate >= 0 {
-				return rate
-			}
-			return model.GetParamOr(scope, optimizer.ParamLearningRate, optimizer.AdamDefaultLearningRate)
-		},
 		adam: &adamSettings{
 			scope:   config.FieldByName("scopeName").String(),
-			dtype:   dtypes.DType(config.FieldByName("dtype").Int()),
 			beta2:   config.FieldByName("beta2").Float(),
 			epsilon: config.FieldByName("epsilon").Float(),
 			adamax:  config.FieldByName("adamax").Bool(),
@@ -95,22 +85,61 @@ func adamRule(opt train.OptimizeWithGradients, config reflect.Value) *updateRule
 	}
 }
 
-// dtype is that of the optimizer's rate and moments.
-func (r *updateRule) dtype(lossDType dtypes.DType) dtypes.DType {
-	if r.adam != nil && r.adam.dtype != dtypes.InvalidDType {
-		return r.adam.dtype
+var ratePath = "/" + optimizer.Scope + "/" + optimizer.ParamLearningRate
+
+// updateGraph hands the optimizer a loss that has the given gradients. Plain gomlx calls UpdateGraph too, and a type
+// that embeds another optimizer may have changed only that.
+func (r *updateRule) updateGraph(scope *model.Scope, set *weightSet, gradients []*graph.Node) {
+	g := gradients[0].Graph()
+	scope.SetTraining(g, true)
+	loss := graph.ScalarZero(g, r.lossDType)
+	for i, w := range set.weights {
+		x := graph.IdentityWithCustomGradient(w.NodeValue(g), func(_, _ *graph.Node) *graph.Node { return gradients[i] })
+		loss = graph.Add(loss, widen(graph.ReduceAllSum(x), loss))
 	}
-	return lossDType
+	r.optimizer.UpdateGraph(scope, g, loss)
 }
 
-// rateVariable always holds the program's own rate: estune's is in it only inside the update's graph.
-func (r *updateRule) rateVariable(scope *model.Scope, dtype dtypes.DType) *model.Variable {
-	return optimizer.LearningRateVar(scope, dtype, r.startingRate(scope))
+// describe builds an update that is never run. That creates the optimizer's variables, and shows what it changes.
+func (r *updateRule) describe(p *programs, set *weightSet, lossDType dtypes.DType) {
+	if r.lossDType = lossDType; r.described[set] {
+		return
+	}
+	built := errors.New("built")
+	exec := model.MustNewExec(p.backend, p.store, func(scope *model.Scope, g *graph.Graph) {
+		var gradients []*graph.Node
+		for _, w := range set.weights {
+			gradients = append(gradients, graph.OnePlus(w.NodeValue(g)))
+		}
+		r.updateGraph(scope, set, gradients)
+		rate := p.store.GetVariable(ratePath)
+		for v := range changedVariables(p.store, g) {
+			if !slices.Contains(set.paths, v.Path()) {
+				if v != optimizer.GetGlobalStepVar(scope) {
+					r.state = append(r.state, v.Path())
+				}
+				continue
+			}
+			feeds := map[graph.NodeId]bool{}
+			if markInputs(v.NodeValue(g), feeds); rate == nil || rate.ChangedInGraph(g) || !feeds[rate.NodeValue(g).Id()] {
+				panic(fmt.Errorf("estune: the optimizer %T must take its rate for %s from optimizer.LearningRateVar, and not set it", r.optimizer, v.Path()))
+			}
+		}
+		panic(built)
+	})
+	defer exec.Finalize()
+	if _, err := exec.Compile(); !errors.Is(err, built) {
+		panic(err)
+	}
+	if r.described == nil {
+		r.described = map[*weightSet]bool{}
+	}
+	r.described[set] = true
 }
 
 // ownRate is the rate that the optimizer would use by itself, after any schedule inside the model.
 func (r *updateRule) ownRate(scope *model.Scope, loss *graph.Node) *graph.Node {
-	rate := r.rateVariable(scope, r.dtype(loss.DType())).NodeValue(loss)
+	rate := scope.Store().GetVariable(ratePath).NodeValue(loss)
 	if r.decays {
 		step := graph.OnePlus(optimizer.GetGlobalStepVar(scope).NodeValue(loss))
 		rate = graph.Div(rate, graph.Sqrt(graph.ConvertDType(step, rate.DType())))

@@ -28,7 +28,7 @@ type flight struct {
 	pass      *pass
 	results   []*tensors.Tensor
 	// sums are the pass's own, which is all that most steps need.
-	sums *sums
+	sums sums
 }
 
 func (f *flight) checkResults() {
@@ -176,9 +176,9 @@ func (t *Trainer) keepOrGoBack() {
 		for _, p := range t.passes {
 			paths = slices.Concat(paths, p.statistics)
 		}
-		s.Good = keepCopy(t.Store(), paths, t.rule.scope)
+		s.Good = keepCopy(t.Store(), slices.Concat(paths, t.rule.state))
 	case t.decision.GoBack:
-		s.Good.putBack(t.Store(), t.rule.scope)
+		s.Good.putBack(t.Store(), t.rule.state)
 		t.dropPrevious()
 		t.zeroMetrics()
 	}

@@ -8,6 +8,8 @@ import (
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
+
+	"github.com/estune/estune/pkg/chain"
 )
 
 // The entries of sums, the one small vector that leaves the device in a step. Most are fields of chain.Observation.
@@ -26,16 +28,46 @@ const (
 	numSums
 )
 
-type sums [numSums]float64
+// sums may go on with a sample of the weights, and then one of the gradient.
+type sums []float64
 
 // sumsWanted selects what is summed besides ‖g‖².
 type sumsWanted struct{ metric, distance, weights, squares, probe bool }
 
-func readSums(packed *tensors.Tensor) *sums {
-	var result sums
-	copy(result[:], float64s(packed))
+func readSums(packed *tensors.Tensor) sums {
+	result := float64s(packed)
 	must(packed.FinalizeAll())
-	return &result
+	return result
+}
+
+// withSample adds to the sums what the chain needs to measure an optimizer.
+func (t *Trainer) withSample(packed *graph.Node, set *weightSet, gradients []*graph.Node) *graph.Node {
+	if !t.rule.form.Measured || gradients == nil {
+		return packed
+	}
+	g, places, offset := packed.Graph(), chain.SamplePlaces(int64(set.size())), 0
+	var weights, grads []*graph.Node
+	for i, w := range set.weights {
+		var indices [][]int32
+		for ; len(places) > 0 && int(places[0]) < offset+w.Shape().Size(); places = places[1:] {
+			index, rest := make([]int32, w.Shape().Rank()), int(places[0])-offset
+			for axis, length := range slices.Backward(w.Shape().Dimensions) {
+				index[axis], rest = int32(rest%length), rest/length
+			}
+			indices = append(indices, index)
+		}
+		if offset += w.Shape().Size(); indices == nil {
+			continue
+		}
+		pick := func(x *graph.Node) *graph.Node {
+			if x.Rank() == 0 {
+				return widen(graph.Reshape(x, 1), packed)
+			}
+			return widen(graph.Gather(x, graph.Const(g, indices)), packed)
+		}
+		weights, grads = append(weights, pick(w.NodeValue(g))), append(grads, pick(gradients[i]))
+	}
+	return graph.Concatenate(slices.Concat([]*graph.Node{packed}, weights, grads), 0)
 }
 
 // totals are sums in a graph.
@@ -53,7 +85,7 @@ func passSumsGraph(loss, rate *graph.Node, gradients []*graph.Node) *graph.Node 
 	if rate.DType() == dtypes.Float64 {
 		widest = rate
 	}
-	totals := newTotals(gradNormSq+1, widest)
+	totals := newTotals(numSums, widest)
 	totals.add(batchLoss, loss)
 	totals.add(ownRate, rate)
 	for _, gradient := range gradients {
@@ -75,14 +107,15 @@ func (t *Trainer) takeSums() {
 	for i := range args {
 		args[i] = b.results[i]
 	}
-	b.sums[gradNormSq] = readSums(t.programs.run(programKey{name: "norm", set: b.pass.set}, args,
+	norm := readSums(t.programs.run(programKey{name: "norm", set: b.pass.set}, args,
 		func(_ *model.Scope, g *graph.Graph, gradients []*graph.Node) []*graph.Node {
 			zero := graph.ScalarZero(g, gradients[0].DType())
-			return []*graph.Node{passSumsGraph(zero, zero, gradients)}
-		})[0])[gradNormSq]
+			return []*graph.Node{t.withSample(passSumsGraph(zero, zero, gradients), b.pass.set, gradients)}
+		})[0])
+	b.sums = append(b.sums[:gradNormSq], norm[gradNormSq:]...)
 }
 
-func (t *Trainer) sum(set *weightSet, wanted sumsWanted) *sums {
+func (t *Trainer) sum(set *weightSet, wanted sumsWanted) sums {
 	if (wanted.distance || wanted.weights || wanted.probe) && !isGo(t.programs.backend) {
 		// XLA takes longer to compile one more choice than to add these up for a whole run.
 		wanted.distance, wanted.weights = true, wanted.weights || !wanted.probe
@@ -98,7 +131,9 @@ func (t *Trainer) sumsGraph(store *model.Store, g *graph.Graph, set *weightSet, 
 	totals := newTotals(numSums, rate)
 	add := totals.add
 	add(ownRate, rate)
+	var gradients []*graph.Node
 	for _, w := range set.weights {
+		gradients = append(gradients, w.node(gradient, g))
 		kept := func(s slot) *graph.Node { return precise(w.node(s, g)) }
 		x, grad := precise(w.NodeValue(g)), kept(gradient)
 		// Gradients are measured over the preconditioner, and distances times it.
@@ -130,7 +165,7 @@ func (t *Trainer) sumsGraph(store *model.Store, g *graph.Graph, set *weightSet, 
 			add(differenceSq, dot(difference, over(difference)))
 		}
 	}
-	return graph.Stack(totals, 0)
+	return t.withSample(graph.Stack(totals, 0), set, gradients)
 }
 
 // precise widens half precision, which cannot hold a sum of squares.

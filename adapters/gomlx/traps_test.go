@@ -148,8 +148,16 @@ func TestAShortBatchDoesNotUndoGrowth(t *testing.T) {
 	}
 }
 
+// fixedRate creates the learning rate variable, and ignores it.
+type fixedRate struct{ optimizer.Interface }
+
+func (fixedRate) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Node) {
+	optimizer.LearningRateVar(scope, loss.DType(), 0.1).NodeValue(g)
+	w := scope.GetVariable("w")
+	w.SetNodeValue(graph.Sub(w.NodeValue(g), graph.MulScalar(scope.BuildTrainableVariablesGradientsGraph(loss)[0], 0.1)))
+}
+
 func TestMiswiredProgramsGetAnError(t *testing.T) {
-	type other struct{ optimizer.Interface }
 	steps := func(loop *train.Loop, ds train.Dataset) error {
 		_, err := loop.RunSteps(ds, 3)
 		return err
@@ -173,7 +181,10 @@ func TestMiswiredProgramsGetAnError(t *testing.T) {
 			return err
 		},
 		"over 0 batches": func(tr *estune.Trainer) error { return tr.AccumulateGradients(0) },
-		"no safe step":   func(*estune.Trainer) error { return newTrainer(linear, other{sgd()}, estune.Options{}).Err() },
+		"optimizer.LearningRateVar": func(*estune.Trainer) error {
+			_, err := newTrainer(linear, fixedRate{sgd()}, estune.Options{}).TrainStep(draw(0, 4).batch())
+			return err
+		},
 		"momentum is 1": func(*estune.Trainer) error {
 			return newTrainer(linear, estune.Momentum{Beta: 1}, estune.Options{}).Err()
 		},
