@@ -2,7 +2,6 @@ package chain
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"slices"
 )
@@ -12,24 +11,28 @@ import (
 //
 // An optimizer such as Adam divides by a diagonal P, taken after g has entered it. Where a field says "in the
 // metric", gradients are measured as gᵀP⁻¹g and distances as dᵀPd. For other optimizers P is 1.
+//
+// A field here is all that a new measurement needs: the pipe, the log and, after `go generate ./pkg/remote/protocol`,
+// the plugin protocol carry it under its JSON name. A number that is not usable skips the step, unless it is part of
+// the check:"probe", which is dropped, or has a rule of its check:"own". A count or a check:"square" cannot be negative.
 type Observation struct {
 	// Loss is the batch's mean loss.
 	Loss float64 `json:"loss"`
 	// BatchSize counts the samples behind g, over all micro-batches and workers.
 	BatchSize int `json:"batch_size"`
 	// GradNormSq is the Euclidean ‖g‖² of the batch's mean gradient.
-	GradNormSq float64 `json:"grad_norm_sq"`
+	GradNormSq float64 `json:"grad_norm_sq" check:"square"`
 	// NonFinite marks a step that overflowed. A measurement that is NaN or beyond MaxMagnitude has the same effect.
 	NonFinite bool `json:"non_finite,omitzero"`
 
 	// MetricGradNormSq is ‖g‖² in the metric, for preconditioned optimizers only. It answers MeasureMetric.
-	MetricGradNormSq Value `json:"metric_grad_norm_sq,omitzero"`
+	MetricGradNormSq Value `json:"metric_grad_norm_sq,omitzero" check:"square"`
 
 	// Parts counts the samples, micro-batches or workers whose gradients were averaged into g.
 	Parts int `json:"parts,omitzero"`
 	// PartNormSq is the mean of the parts' squared norms in the metric, each weighted by its share of the samples.
 	// It answers MeasureNoise.
-	PartNormSq Value `json:"part_norm_sq,omitzero"`
+	PartNormSq Value `json:"part_norm_sq,omitzero" check:"square"`
 	// GradVariance is an unbiased estimate of E‖g − ∇f‖² in the metric. It stands in for Parts and PartNormSq where
 	// they do not apply, as under independent sampling.
 	GradVariance Value `json:"grad_variance,omitzero"`
@@ -39,19 +42,19 @@ type Observation struct {
 	SampleGrads [][]float64 `json:"-"`
 
 	// DistanceSq is ‖x − x₀‖² in the metric, where x₀ are the weights of the first step. It answers MeasureDistance.
-	DistanceSq Value `json:"distance_sq,omitzero"`
+	DistanceSq Value `json:"distance_sq,omitzero" check:"square"`
 	// WeightNormSq is ‖x‖² in the metric. It answers MeasureWeights.
-	WeightNormSq Value `json:"weight_norm_sq,omitzero"`
+	WeightNormSq Value `json:"weight_norm_sq,omitzero" check:"square"`
 	// Probe answers MeasureProbe.
-	Probe Probe `json:"probe,omitzero"`
+	Probe Probe `json:"probe,omitzero" check:"probe"`
 	// KeptLoss is this batch's loss at the weights that the loop kept at the latest Decision.Keep. It answers
 	// MeasureKeptLoss, also on a step that is not finite.
-	KeptLoss Value `json:"kept_loss,omitzero"`
+	KeptLoss Value `json:"kept_loss,omitzero" check:"own"`
 
 	// Optimizer describes the update that the step size will enter.
 	Optimizer Optimizer `json:"optimizer,omitzero"`
 	// OwnStepSize is the step that the loop would take by itself, after its own schedule.
-	OwnStepSize Value `json:"own_step_size,omitzero"`
+	OwnStepSize Value `json:"own_step_size,omitzero" check:"own"`
 	// Budget is the length of the whole run in samples, or 0 while that is unknown.
 	Budget int64 `json:"budget,omitzero"`
 	// FixedBatch says that the loop cannot change its batch size.
@@ -61,7 +64,7 @@ type Observation struct {
 	// RefusedBatch is a batch size that the loop was asked for and could not fit.
 	RefusedBatch int `json:"refused_batch,omitzero"`
 
-	Raw Raw `json:"raw,omitzero"`
+	Raw Raw `json:"raw,omitzero" check:"own"`
 }
 
 // Probe compares the gradients of this step's batch b′ before and after the previous update d, which was made at
@@ -70,11 +73,11 @@ type Probe struct {
 	// Curvature is ⟨g(x+d; b′) − g(x; b′), d⟩.
 	Curvature float64 `json:"curvature"`
 	// StepNormSq is ‖d‖² in the metric.
-	StepNormSq float64 `json:"step_norm_sq"`
+	StepNormSq float64 `json:"step_norm_sq" check:"square"`
 	// Cross is ⟨g(x; b), g(x; b′)⟩ in the metric.
 	Cross Value `json:"cross,omitzero"`
 	// DifferenceSq is ‖g(x; b) − g(x; b′)‖² in the metric.
-	DifferenceSq Value `json:"difference_sq,omitzero"`
+	DifferenceSq Value `json:"difference_sq,omitzero" check:"square"`
 }
 
 // SecondMoment is this batch's ‖g‖² in the metric, if that was measured.
@@ -86,16 +89,9 @@ func (o *Observation) SecondMoment() Value {
 }
 
 func (o *Observation) isFinite() bool {
-	for _, x := range [...]float64{
-		o.Loss, o.GradNormSq, o.MetricGradNormSq.number, o.PartNormSq.number, o.GradVariance.number,
-		o.DistanceSq.number, o.WeightNormSq.number, o.Optimizer.SteadyGain, o.Optimizer.AlternatingGain,
-	} {
-		if !usable(x) {
-			return false
-		}
-	}
 	isUnusable := func(x float64) bool { return !usable(x) }
-	return !o.NonFinite && !slices.ContainsFunc(o.Raw.Weights, isUnusable) && !slices.ContainsFunc(o.Raw.Grad, isUnusable)
+	return !o.NonFinite && o.allUsable(skipsStep) &&
+		!slices.ContainsFunc(o.Raw.Weights, isUnusable) && !slices.ContainsFunc(o.Raw.Grad, isUnusable)
 }
 
 // sanitize leaves only what can be written as JSON, and gives the same decision when it is replayed. Where two losses
@@ -108,7 +104,7 @@ func (o *Observation) sanitize() {
 		return MaxMagnitude
 	}
 	o.KeptLoss.number = bounded(o.KeptLoss.number)
-	if !o.Probe.isFinite() {
+	if !o.allUsable(dropsProbe) {
 		o.Probe = Probe{}
 	}
 	if o.isFinite() {
@@ -121,10 +117,6 @@ func (o *Observation) sanitize() {
 	}
 }
 
-func (p Probe) isFinite() bool {
-	return usable(p.Curvature) && usable(p.StepNormSq) && usable(p.Cross.number) && usable(p.DifferenceSq.number)
-}
-
 // MaxBatchSize bounds every batch size that the chain accepts or asks for.
 const MaxBatchSize = 1 << 30
 
@@ -133,15 +125,15 @@ func (o *Observation) Validate() error {
 	switch {
 	case o.BatchSize < 1 || o.BatchSize > MaxBatchSize:
 		return fmt.Errorf("batch_size is %d; it must be between 1 and %d", o.BatchSize, MaxBatchSize)
-	case o.GradNormSq < 0, o.MetricGradNormSq.number < 0, o.PartNormSq.number < 0, o.DistanceSq.number < 0,
-		o.WeightNormSq.number < 0, o.Probe.StepNormSq < 0, o.Probe.DifferenceSq.number < 0:
-		return errors.New("a squared norm is negative")
 	case o.PartNormSq.known && (o.Parts < 1 || o.Parts > o.BatchSize):
 		return fmt.Errorf("parts is %d; it must be between 1 and the batch size, %d", o.Parts, o.BatchSize)
-	case o.Population < 0, o.Budget < 0, o.RefusedBatch < 0:
-		return errors.New("population, budget and refused_batch cannot be negative")
 	case !IsFinite(o.OwnStepSize.number) || o.OwnStepSize.number < 0:
 		return fmt.Errorf("own_step_size is %g; it must be finite and not negative", o.OwnStepSize.number)
+	}
+	for i := range unsigned {
+		if x := unsigned[i].of(o); x < 0 {
+			return fmt.Errorf("%s is %g; it cannot be negative", unsigned[i].name, x)
+		}
 	}
 	return cmp.Or(o.Optimizer.validate(), o.validateRaw())
 }

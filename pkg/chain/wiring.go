@@ -78,18 +78,12 @@ type provider struct {
 	signal Signal
 }
 
-// reservedNames are the fields of a step event, which signals stand beside in logs and replies.
-var reservedNames = []string{
-	"", "event", "level", "time", "message", "error", "step", "samples", "loss", "step_size", "step_rule", "step_reason",
-	"batch_size", "next_batch_size", "measure", "skip", "stop", "events", "observation",
-}
-
 func findProviders(links []*link) (map[string]provider, error) {
 	providers := map[string]provider{}
 	for _, l := range links {
 		for _, s := range l.spec.Provides {
-			if slices.Contains(reservedNames, s.Name()) {
-				return nil, fmt.Errorf("plugin %q provides a signal with the reserved name %q", l.spec.Name, s.Name())
+			if s.Name() == "" {
+				return nil, fmt.Errorf("plugin %q provides a signal without a name", l.spec.Name)
 			}
 			if other, ok := providers[s.Name()]; ok {
 				return nil, fmt.Errorf("plugins %q and %q both provide the signal %q", other.link.spec.Name, l.spec.Name, s.Name())

@@ -42,7 +42,7 @@ func TestBadWiringIsRefused(t *testing.T) {
 		"as a chain.Label":                          {monitor("a").needs(chain.NewLabel("x")), monitor("b").provides(x)},
 		"provides after it":                         {monitor("a").needs(x), plugin("b", chain.Limit, nil).provides(x)},
 		"a chain has one":                           {plugin("a", chain.StepScheduler, nil), plugin("b", chain.StepScheduler, nil)},
-		`reserved name "loss"`:                      {monitor("a").provides(chain.NewNumber("loss"))},
+		"a signal without a name":                   {monitor("a").provides(chain.NewNumber(""))},
 		`has the role "boss"`:                       {plugin("a", "boss", nil)},
 		"has no name":                               {monitor("")},
 		"is nil":                                    {nil},

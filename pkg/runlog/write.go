@@ -167,7 +167,7 @@ var escapedSignals = func() map[string]string {
 	for _, name := range []string{
 		"level", "time", "caller", "message", "error", "event", "format", "chain", "step", "samples", "loss", "step_size",
 		"wanted_step_size", "batch_size", "next_batch_size", "step_rule", "step_reason", "batch_rule", "batch_reason", "measure",
-		"skip", "keep", "go_back", "stop", "stop_reason", "noise_sample", "observation",
+		"skip", "keep", "go_back", "stop", "stop_reason", "noise_sample", "observation", "events",
 	} {
 		escaped[name] = signalPrefix + name
 	}
