@@ -8,12 +8,12 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"regexp"
 	"strconv"
 	"strings"
 
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/reduce"
+	"github.com/estune/estune/pkg/runlog"
 )
 
 // request is one line of input: a command, or else a step. Its own fields hide those of the Observation that a line
@@ -77,31 +77,15 @@ func readNumber(d *jsontext.Decoder, x *float64) error {
 	return nil
 }
 
-var stringOrNonFinite = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|(?i:[-+]?\b(?:nan|inf(?:inity)?)\b)`)
-
-// quoteNonFinite turns the bare NaN and Infinity that Python's json module and printf write into JSON strings.
-func quoteNonFinite(line []byte) []byte {
-	return stringOrNonFinite.ReplaceAllFunc(line, func(match []byte) []byte {
-		if match[0] == '"' {
-			return match
-		}
-		return strconv.AppendQuote(nil, strings.Replace(strings.ToLower(string(match)), "-nan", "nan", 1))
-	})
-}
-
 func (r *request) decode(line []byte) error {
 	if !bytes.HasPrefix(bytes.TrimSpace(line), []byte("{")) {
 		return errors.New("the line is not a JSON object")
 	}
 	*r = request{}
 	err := json.Unmarshal(line, r, decoding)
-	if syntax, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
-		// The error may lie a letter into the word, as "nan" starts like "null".
-		at := min(int(syntax.ByteOffset), len(line))
-		if stringOrNonFinite.Match(line[max(0, at-2):min(len(line), at+len("-Infinity"))]) {
-			*r = request{}
-			err = json.Unmarshal(quoteNonFinite(line), r, decoding)
-		}
+	if _, ok := errors.AsType[*jsontext.SyntacticError](err); ok {
+		*r = request{}
+		err = json.Unmarshal(runlog.QuoteNonFinite(line), r, decoding)
 	}
 	return explain(err)
 }

@@ -21,13 +21,3 @@ func Detect(r io.Reader) (all io.Reader, isLog bool) {
 	}
 	return buffered, false
 }
-
-// Members calls visit with each key of the JSON object on a line, and its value as it is written. It reports whether
-// the line was one whole object.
-func Members(line []byte, visit func(key, value []byte)) bool {
-	s := scanner{text: line}
-	for key := range s.members() {
-		visit(key, s.value())
-	}
-	return !s.failed && s.peek() == 0
-}

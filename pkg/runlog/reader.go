@@ -2,7 +2,8 @@ package runlog
 
 import (
 	"bytes"
-	"encoding/json"
+	"encoding/json/jsontext"
+	"encoding/json/v2"
 	"errors"
 	"fmt"
 	"io"
@@ -57,6 +58,7 @@ type Notice struct {
 // and a last line that was cut off.
 type Reader struct {
 	lines  *Lines
+	object object
 	steps  stepParser
 	cutOff bool
 	// started says that a start event has come since the last step; held is a step that waits behind one.
@@ -95,7 +97,7 @@ func (r *Reader) Next() (Record, error) {
 		r.started = true
 	case record.Step != nil && r.steps.chain != nil && !r.started:
 		r.held = record
-		return Record{Event: EventStart, Line: record.Line, Start: &Start{Chain: bytes.Clone(r.steps.chain)}}, nil
+		return Record{Event: EventStart, Line: record.Line, Start: &Start{Chain: r.steps.chain}}, nil
 	case record.Step != nil:
 		r.started = false
 	}
@@ -109,13 +111,17 @@ func (r *Reader) read() (Record, error) {
 			return Record{}, err
 		}
 		// What comes before the object may be a container's timestamp, a progress bar or a joined file's byte order mark.
-		line = line[max(0, bytes.IndexByte(line, '{')):]
+		line = bytes.TrimRight(line[max(0, bytes.IndexByte(line, '{')):], ", \t")
 		record, err := r.parse(line)
+		if r.object.err != nil && bytes.HasPrefix(line, []byte("{")) {
+			line = QuoteNonFinite(line)
+			record, err = r.parse(line)
+		}
 		var later laterFormat
 		switch {
 		case errors.As(err, &later):
 			return Record{}, later
-		case err != nil && !json.Valid(line) && r.atEnd():
+		case err != nil && !jsontext.Value(line).IsValid(lenient) && r.atEnd():
 			r.cutOff = true
 			return Record{}, io.EOF
 		case err != nil:
@@ -146,76 +152,61 @@ func checkFormat(format int64) error {
 	return nil
 }
 
-var errIncomplete = errors.New("it is not a complete JSON object")
-
 // parse returns the zero Record for a foreign line.
 func (r *Reader) parse(line []byte) (Record, error) {
-	s := scanner{text: line}
-	var event []byte
-	for key := range s.members() {
-		if string(key) == "event" && s.peek() == '"' {
-			event = s.unquoted()
+	o := &r.object
+	var event string
+	for key := range o.keys(line) {
+		if string(key) == "event" && o.decoder.PeekKind() == '"' {
+			o.decode(&event)
 			break
 		}
-		s.value()
+		o.value()
 	}
-	switch string(event) {
-	case "":
-		if s.failed && !r.lines.Ended() && bytes.HasPrefix(line, []byte("{")) {
-			return Record{}, errIncomplete
-		}
-		return Record{}, nil
-	case EventStep:
-		return r.steps.parse(EventStep, line)
-	case EventSkippedStep:
-		return r.steps.parse(EventSkippedStep, line)
+	switch {
+	case event == EventStep || event == EventSkippedStep:
+		return r.steps.parse(o, event, line)
+	case event != "":
+		return r.parseRare(event, line)
+	case o.err != nil && !r.lines.Ended() && bytes.HasPrefix(line, []byte("{")):
+		return Record{}, errIncomplete
 	}
-	return r.parseRare(string(event), line)
+	return Record{}, nil
 }
 
 // parseRare reads any event but a step. The caller's own code may use the same names, so each is known by a field.
 func (r *Reader) parseRare(event string, line []byte) (Record, error) {
-	fields := map[string]json.RawMessage{}
-	has := func(key string) bool { return fields[key] != nil }
+	o, has := &r.object, map[string]bool{}
 	var format int64
-	s := scanner{text: line}
-	for key := range s.members() {
-		if c := s.peek(); string(key) == "format" && c >= '0' && c <= '9' {
-			format = s.count()
-		} else if value := s.value(); string(value) != "null" {
-			fields[string(key)] = bytes.TrimSuffix(value, []byte(".0"))
+	for key := range o.keys(line) {
+		if string(key) == "format" && o.decoder.PeekKind() == '0' {
+			o.decode(&format)
+		} else {
+			has[string(key)] = o.value().Kind() != 'n'
 		}
-	}
-	line, err := json.Marshal(fields)
-	if s.failed || s.peek() != 0 || err != nil {
-		if has("step") || format > 0 || !r.lines.Ended() {
-			return Record{}, errIncomplete
-		}
-		return Record{}, nil
 	}
 	record := Record{Event: event}
 	var target any
 	switch {
+	case o.err != nil && (has["step"] || format > 0 || !r.lines.Ended()):
+		return Record{}, errIncomplete
 	case event == EventStart && format > 0:
 		if err := checkFormat(format); err != nil {
 			return Record{}, err
 		}
 		target = &record.Start
-	case !has("step"):
+	case !has["step"]:
 		return Record{}, nil
-	case event == EventMeasurement && has("loss") && has("full_grad_norm_sq") && has("grad_second_moment"):
+	case event == EventMeasurement && has["loss"] && has["full_grad_norm_sq"] && has["grad_second_moment"]:
 		target = &record.Measurement
-	case event == EventEval && (has("train_loss") || has("test_loss") || has("test_accuracy")):
+	case event == EventEval && (has["train_loss"] || has["test_loss"] || has["test_accuracy"]):
 		target = &record.Eval
-	case event == EventEnd && has("samples"):
+	case event == EventEnd && has["samples"]:
 		target = &record.End
-	case has("message"):
-		if json.Unmarshal(line, &record.Notice) != nil {
-			return Record{}, nil
-		}
+	case has["message"] && json.Unmarshal(line, &record.Notice, lenient) == nil:
 		return record, nil
 	default:
 		return Record{}, nil
 	}
-	return record, json.Unmarshal(line, target)
+	return record, json.Unmarshal(line, target, lenient)
 }

@@ -119,10 +119,7 @@ func logFields(logger *zerolog.Logger, event string, fields any) error {
 		return fmt.Errorf("logging the %s event: %w", event, err)
 	}
 	e := logger.Info().Str("event", event)
-	s := scanner{text: object}
-	for key := range s.members() {
-		e.RawJSON(string(key), s.value())
-	}
+	Members(object, func(key, value []byte) { e.RawJSON(string(key), value) })
 	e.Send()
 	return nil
 }

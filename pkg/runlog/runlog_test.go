@@ -160,6 +160,7 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 {"event":"step","step":"download"}
 {"event":"eval","step":3,"bleu":0.3}
 {"event":7}
+{"event":"step","loss":NaN}
 {'event': 'a Python dict'}
 [1, 2]
 {"event":"login"} took 3 ms
@@ -174,6 +175,9 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 		"a prefix":           strings.ReplaceAll(clean, `{"level"`, `2027-01-02T08:00:00Z {"level"`),
 		"counts as floats":   regexp.MustCompile(`"(step|samples|format)":\d+`).ReplaceAllString(clean, "$0.0"),
 		"foreign lines":      strings.ReplaceAll(clean, "\n", "\n"+foreign),
+		"trailing commas":    strings.ReplaceAll(clean, "}\n", "},\n"),
+		"a last comma":       strings.TrimSuffix(clean, "\n") + ",\n",
+		"a field with NaN":   strings.ReplaceAll(clean, `{"level"`, `{"error":NaN,"level"`),
 		"no last line break": strings.TrimSuffix(clean, "\n"),
 	} {
 		want := want
@@ -211,6 +215,7 @@ func TestRefusals(t *testing.T) {
 		{step + "\n" + step + "}", "line 1 is damaged"},
 		{"\n" + step + step + "}\n" + step + "}", "line 2 is damaged"},
 		{step + `,"samples":-1}`, `"samples"`},
+		{step + `,"observation":{"loss":null}}`, `"observation"`},
 		{step + `,"L":1e999}`, `"L"`},
 		{`{"event":"step","step":0,"loss":1,"step_size":0.1,"batch_size":2}`, "at least 1"},
 		{step + many.String() + "}", "more than 1024"},
@@ -254,7 +259,7 @@ func FuzzReader(f *testing.F) {
 			if err != nil || record.Step == nil {
 				continue
 			}
-			// The scanner may take more than JSON, but must not read JSON differently.
+			// The reader may take more than JSON, but must not read JSON differently.
 			var fields map[string]any
 			if json.Unmarshal([]byte(text), &fields) == nil && fields["step_size"] != record.Step.Decision.StepSize {
 				t.Errorf("step_size is %v, and %v to encoding/json", record.Step.Decision.StepSize, fields["step_size"])
@@ -301,11 +306,34 @@ func TestALogOfFormat1(t *testing.T) {
 			t.Fatal(err)
 		}
 		s := record.Step
+		if !s.Decision.AsksForBatch() {
+			t.Errorf("line %d has a batch_reason, and asks for no batch", record.Line)
+		}
 		if !reflect.DeepEqual(s.Observation, want.Observation) || s.Decision.StepSize != want.StepSize || s.Signals.Number(chain.NewNumber("step_cap")) != want.StepCap {
 			t.Errorf("line %d: read %s", record.Line, describeStep(&s.Input))
 		}
 	}
 	if want := "[start step step step batch_change eval end]"; fmt.Sprint(events) != want {
 		t.Errorf("read %v, want %s", events, want)
+	}
+}
+
+func TestASignalMayHaveTheNameOfAnyField(t *testing.T) {
+	var log bytes.Buffer
+	logger, in := zerolog.New(&log).With().Timestamp().Caller().Logger(), fullStep(t)
+	in.Decision.Skip, in.Observation.NonFinite, in.Signals = false, false, chain.Board{}
+	writeStep(&logger, in)
+	runlog.Members(bytes.Clone(log.Bytes()), func(key, _ []byte) {
+		in.Signals.Put(chain.Reading{Signal: chain.NewNumber(string(key)), Number: chain.Known(-1)})
+	})
+	log.Reset()
+	writeStep(&logger, in)
+	if got, err := readAll(log.String()); err != nil || len(got) != 1 || got[0] != describeStep(in) || !strings.Contains(got[0], " keep=") {
+		t.Errorf("read %q, %v from %s", got, err, &log)
+	}
+
+	const old = `{"event":"step","step":1,"loss":1,"step_size":0.1,"batch_size":2,"keep":0.5,"go_back":"no","batch_rule":3}`
+	if got, err := readAll(old); err != nil || !strings.HasSuffix(got[0], "keep={0.5 true} go_back={0 false}no batch_rule={3 true}") {
+		t.Errorf("a log from before these fields reads as %q, %v", got, err)
 	}
 }

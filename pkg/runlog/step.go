@@ -2,223 +2,192 @@ package runlog
 
 import (
 	"bytes"
+	"encoding/json/jsontext"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
+	"unsafe"
 
 	"github.com/estune/estune/pkg/chain"
 )
 
+// stepLine is the fields of a step event, as they are written.
+type stepLine struct {
+	step, samples          int64
+	batchSize              int
+	loss, stepSize, wanted chain.Value
+	decision               chain.Decision
+	noise                  chain.NoiseSample
+	observation            chain.Observation
+}
+
+// targets says where the value of each key goes.
+func (l *stepLine) targets() map[string]any {
+	targets := map[string]any{
+		"step": &l.step, "samples": &l.samples, "batch_size": &l.batchSize, "loss": &l.loss, "step_size": &l.stepSize,
+		"wanted_step_size": &l.wanted, "next_batch_size": &l.decision.BatchSize, "noise_sample": &l.noise, "observation": &l.observation,
+	}
+	for _, f := range decisionFields {
+		targets[f.name] = f.in(unsafe.Pointer(&l.decision)).Interface()
+	}
+	return targets
+}
+
 // stepParser reads step events into one reused Step.
 type stepParser struct {
-	step    Step
-	byName  map[string]*column
-	columns []*column
+	fields stepLine
+	step   Step
+	byName map[string]*column
+	// signals are the columns that have been read as one, and last is the column of the latest key.
+	signals []*column
+	last    *column
 	// line counts the lines parsed, to tell which signals the present one lacks.
 	line int
 	// chain is the description of the chain in the present line, if it has one.
 	chain []byte
 }
 
-// column is a key that a step event does not define: a signal, or a field of the caller's logger.
+// column is a key of the steps. One that is not reserved is a signal, or a field of the caller's logger.
 type column struct {
-	key     string
+	key        string
+	isReserved bool
+	target     any
+	// next is the column that followed this one last time, which saves a hash for nearly every key.
+	next *column
+
 	signal  chain.Signal
 	written []byte
 	seenAt  int
-	// next is the column that followed this one last time, which saves a hash for nearly every signal.
-	next *column
 }
 
 var errTooManySignals = fmt.Errorf("the log has more than %d distinct signals", MaxSignals)
 
-func (p *stepParser) parse(event string, line []byte) (Record, error) {
-	s := scanner{text: line, plain: bytes.IndexByte(line, '\\') < 0}
-	in := &p.step.Input
-	previous, d := in.Decision, &in.Decision
-	*d, in.Observation, in.Noise = chain.Decision{Skip: event == EventSkippedStep}, chain.Observation{}, chain.NoiseSample{}
-	in.Step, in.Samples, p.step.Observed = 0, 0, false
-	p.line, p.chain = p.line+1, nil
-
-	var (
-		loss, stepSize, wanted chain.Value
-		batchSize              int
-		last                   *column
-		field                  []byte
-		err                    error
-	)
-	for key := range s.members() {
-		switch field = key; string(key) {
-		case "event", "level", "time", "caller", "message", "error", "skip":
-			s.value()
-		case "format":
-			// The caller's logger may have a field of this name.
-			if c := s.peek(); c < '0' || c > '9' {
-				s.value()
-			} else if err := checkFormat(s.count()); err != nil {
-				return Record{}, err
-			}
-		case "chain":
-			if described := s.value(); bytes.HasPrefix(described, []byte("{")) {
-				p.chain = described
-			}
-		case "step":
-			in.Step = s.count()
-		case "samples":
-			in.Samples = s.count()
-		case "loss":
-			loss = s.optional()
-		case "step_size":
-			stepSize = s.optional()
-		case "wanted_step_size":
-			wanted = s.optional()
-		case "batch_size":
-			batchSize = int(s.count())
-		case "next_batch_size":
-			d.BatchSize = int(s.count())
-		case "step_rule":
-			d.StepRule = s.string(previous.StepRule)
-		case "step_reason":
-			d.StepReason = s.string(previous.StepReason)
-		case "batch_rule":
-			d.BatchRule = s.string(previous.BatchRule)
-		case "batch_reason":
-			d.BatchReason = s.string(previous.BatchReason)
-		case "measure":
-			d.Measure = parseMeasure(&s)
-		case "keep", "go_back":
-			if s.peek() != 't' {
-				// A log may have a signal of this name, from before the field.
-				if last, err = p.parseSignal(&s, key, last); err != nil {
-					return Record{}, err
-				}
-			} else if s.bool(); string(key) == "keep" {
-				d.Keep = true
-			} else {
-				d.GoBack = true
-			}
-		case "stop":
-			d.Stop = s.bool()
-		case "stop_reason":
-			d.StopReason = s.string("")
-		case "noise_sample":
-			parseNoise(&s, &in.Noise)
-		case "observation":
-			p.step.Observed = true
-			parseObservation(&s, &in.Observation)
-		default:
-			if last, err = p.parseSignal(&s, key, last); err != nil {
-				return Record{}, err
-			}
+func (p *stepParser) parse(o *object, event string, line []byte) (Record, error) {
+	if p.byName == nil {
+		p.byName, p.last = map[string]*column{}, &column{}
+		targets := p.fields.targets()
+		for name := range escapedSignals {
+			p.byName[name] = &column{key: name, isReserved: true, target: targets[name]}
 		}
 	}
+	p.fields, p.step.Observed, p.line, p.chain = stepLine{}, false, p.line+1, nil
+	for key := range o.keys(line) {
+		if err := p.parseField(o, key); err != nil {
+			return Record{}, err
+		}
+	}
+	l, in := &p.fields, &p.step.Input
 	switch {
-	case s.failed || s.peek() != 0:
+	case o.err != nil:
 		if isForeignStep(line) {
 			return Record{}, nil
 		}
-		return Record{}, fmt.Errorf("the step breaks off or has a value of the wrong kind, at or just after %.40q", field)
-	case !stepSize.IsKnown() && !p.step.Observed:
+		return Record{}, fmt.Errorf("the step breaks off or has a value of the wrong kind, at or just after %.40q", o.key)
+	case !l.stepSize.IsKnown() && !p.step.Observed:
 		return Record{}, nil
-	case in.Step < 1 || batchSize < 1 || !stepSize.IsKnown() || (!loss.IsKnown() && !d.Skip):
+	case l.step < 1 || l.batchSize < 1 || !l.stepSize.IsKnown() || (!l.loss.IsKnown() && event == EventStep):
 		return Record{}, errors.New("a step needs step and batch_size of at least 1, loss and step_size")
+	case !p.step.Observed:
+		l.observation = chain.Observation{Loss: l.loss.Or(0), BatchSize: l.batchSize}
 	}
-	d.StepSize = stepSize.Or(0)
-	d.WantedStepSize = wanted.Or(d.StepSize)
-	if !p.step.Observed {
-		in.Observation = chain.Observation{Loss: loss.Or(0), BatchSize: batchSize}
+	d := &l.decision
+	d.Skip, d.StepSize, d.WantedStepSize = event == EventSkippedStep, l.stepSize.Or(0), l.wanted.Or(l.stepSize.Or(0))
+	if d.BatchRule == "" && d.BatchReason != "" {
+		d.BatchRule = string(chain.BatchScheduler) // The log is from before batch_rule, and does not say which.
 	}
-	in.Step, in.Samples = in.Step-1, max(0, in.Samples-samplesUsed(in))
+	in.Decision, in.Noise, in.Observation = *d, l.noise, l.observation
+	in.Step, in.Samples = l.step-1, max(0, l.samples-samplesUsed(in))
 	p.forgetAbsentSignals()
 	return Record{Event: event, Step: &p.step}, nil
 }
 
+// parseField leaves a value that cannot be read in o.err.
+func (p *stepParser) parseField(o *object, key []byte) error {
+	c := p.last.next
+	if c == nil || c.key != string(key) {
+		if c = p.byName[string(key)]; c == nil {
+			if len(p.signals) >= MaxSignals {
+				return errTooManySignals
+			}
+			c = &column{key: string(key)}
+			p.byName[c.key] = c
+		}
+	}
+	if p.last.next, p.last = c, c; !c.isReserved {
+		p.parseSignal(o, c)
+		return nil
+	}
+	switch name, kind := c.key, o.decoder.PeekKind(); {
+	case (name == "keep" || name == "go_back") && kind != 't', name == "batch_rule" && kind == '0':
+		p.parseSignal(o, c) // A log from before these fields may have signals of their names.
+	case c.target != nil && kind != 'n':
+		p.step.Observed = p.step.Observed || name == "observation"
+		o.decode(c.target)
+	case name == "format" && kind == '0': // The caller's logger may have a field of this name, or of the next.
+		var format int64
+		o.decode(&format)
+		return checkFormat(format)
+	case name == "chain" && kind == '{':
+		p.chain = o.value().Clone()
+	default:
+		o.value()
+	}
+	return nil
+}
+
 // isForeignStep reports whether a line that is no step of ours is whole, and merely uses the same event name.
 func isForeignStep(line []byte) bool {
-	s := scanner{text: line}
-	for key := range s.members() {
-		if string(key) == "step_size" || string(key) == "observation" {
-			return false
-		}
-		s.value()
-	}
-	return !s.failed && s.peek() == 0
+	isOurs := false
+	isWhole := Members(line, func(key, _ []byte) { isOurs = isOurs || string(key) == "step_size" || string(key) == "observation" })
+	return isWhole && !isOurs
 }
 
-func (p *stepParser) parseSignal(s *scanner, key []byte, last *column) (*column, error) {
-	var c *column
-	if last != nil && last.next != nil && last.next.key == string(key) {
-		c = last.next
-	} else if c = p.byName[string(key)]; c == nil {
-		if len(p.columns) == MaxSignals {
-			return nil, errTooManySignals
-		}
-		if p.byName == nil {
-			p.byName = map[string]*column{}
-		}
-		c = &column{key: string(key)}
-		p.byName[c.key], p.columns = c, append(p.columns, c)
+// parseSignal puts a column's value on the board.
+func (p *stepParser) parseSignal(o *object, c *column) {
+	if c.seenAt == 0 {
+		p.signals = append(p.signals, c)
 	}
-	if last != nil {
-		last.next = c
-	}
-	c.seenAt = p.line
+	written := o.value()
 	// Most signals hold their value for many steps.
-	if written := s.value(); !s.failed && !bytes.Equal(written, c.written) {
-		c.written = append(c.written[:0], written...)
-		if !p.store(c) {
-			c.written = c.written[:0]
-			s.fail()
-		}
+	if c.seenAt = p.line; o.err != nil || bytes.Equal(written, c.written) {
+		return
 	}
-	return c, nil
-}
-
-// store puts a column's value on the board, and reports whether it could be read.
-func (p *stepParser) store(c *column) bool {
-	name := c.key
-	if plain, ok := strings.CutPrefix(name, signalPrefix); ok && isReserved(plain) {
-		name = plain
-	}
-	s := scanner{text: c.written}
 	var reading chain.Reading
-	switch first := s.peek(); {
-	case first == '"':
+	switch written.Kind() {
+	case '"':
 		if _, ok := c.signal.(chain.Label); !ok {
-			c.signal = chain.NewLabel(name)
+			c.signal = chain.NewLabel(c.signalName())
 		}
-		reading.Label = s.string("")
-	case first == '-' || (first >= '0' && first <= '9'):
+		text, _ := jsontext.AppendUnquote(nil, written)
+		reading.Label = string(text)
+	case '0':
 		if _, ok := c.signal.(chain.Number); !ok {
-			c.signal = chain.NewNumber(name)
+			c.signal = chain.NewNumber(c.signalName())
 		}
-		reading.Number = chain.Known(s.asFloat(c.written))
+		var x float64
+		if x, o.err = strconv.ParseFloat(string(written), 64); o.err != nil {
+			return
+		}
+		reading.Number = chain.Known(x)
 	}
-	if reading.Signal = c.signal; c.signal != nil {
+	if c.written, reading.Signal = append(c.written[:0], written...), c.signal; c.signal != nil {
 		p.step.Signals.Put(reading)
 	}
-	return !s.failed
+}
+
+func (c *column) signalName() string {
+	if plain := strings.TrimPrefix(c.key, signalPrefix); escapedSignals[plain] == c.key {
+		return plain
+	}
+	return c.key
 }
 
 func (p *stepParser) forgetAbsentSignals() {
-	for _, c := range p.columns {
+	for _, c := range p.signals {
 		if c.seenAt != p.line && c.signal != nil {
 			c.written = c.written[:0]
 			p.step.Signals.Put(chain.Reading{Signal: c.signal})
 		}
 	}
-}
-
-// parseMeasure passes over the names that it does not know.
-func parseMeasure(s *scanner) (m chain.Measure) {
-	known := measureNames(^m)
-	for more := s.open('[', ']'); more; more = s.more(']') {
-		name := s.unquoted()
-		for i := range known {
-			if known[i] == string(name) {
-				m |= 1 << i
-			}
-		}
-	}
-	return m
 }

@@ -39,7 +39,7 @@ func (o *objects) next() (record, error) {
 	}
 	row := record{line: o.lines.Number(), cells: o.cells}
 	clear(o.cells)
-	whole := runlog.Members(bytes.TrimSuffix(line, []byte(",")), func(key, value []byte) {
+	visit := func(key, value []byte) {
 		for i, column := range o.columns {
 			if !sameName(string(key), column) {
 				continue
@@ -50,8 +50,8 @@ func (o *objects) next() (record, error) {
 			}
 			o.cells[i] = text
 		}
-	})
-	if whole {
+	}
+	if object := bytes.TrimSuffix(line, []byte(",")); runlog.Members(object, visit) || runlog.Members(runlog.QuoteNonFinite(object), visit) {
 		return row, err
 	}
 	closed := bytes.HasSuffix(line, []byte("}")) && o.lines.Ended()

@@ -56,6 +56,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"cut in quotes":     {clean + "3,0.1,\"2", "cut off"},
 		"JSON lines":        {text: cleanLines},
 		"JSON, untidy":      {text: "\ufeff\r\n{\"Loss\": \"1.25\", \"gradNorm\": 1200.5},\r\n\r\n{\"other\": 1}\r\n{\"loss\":-0.5,\"grad_norm\":3e-05}"},
+		"JSON with NaN":     {cleanLines + `{"x": -Infinity, "loss": NaN, "grad_norm": 2}` + "\n", "line 3 was left out: a value is missing"},
 		"JSON, cut off":     {cleanLines + `{"loss": 1, "grad_norm": 2`, "line 3 was left out: it seems to be cut off"},
 	} {
 		values, summary, err := read(strings.NewReader(c.text))
