@@ -239,7 +239,7 @@ func timeoutFor(fault string) time.Duration {
 	if strings.HasPrefix(fault, "hang") {
 		return shortTimeout
 	}
-	return DefaultTimeout
+	return defaultTimeout
 }
 
 func newRig(t *testing.T, c Command, settings any) *rig {

@@ -25,8 +25,8 @@ import (
 	"github.com/estune/estune/pkg/settings"
 )
 
-// DefaultTimeout is how long a plugin may take over one step.
-const DefaultTimeout = 10 * time.Second
+// defaultTimeout is how long a plugin may take over one step.
+const defaultTimeout = 10 * time.Second
 
 // slowCall is how many timeouts starting, saving, restoring and closing may each take.
 const slowCall = 6
@@ -39,7 +39,7 @@ type Command struct {
 	Args []string
 	// Dir is the plugin's working folder, to which a program's relative path refers. The default is the host's.
 	Dir string
-	// Timeout limits one step; starting, saving, restoring and closing get six times as long. 0 is DefaultTimeout.
+	// Timeout limits one step; starting, saving, restoring and closing get six times as long. 0 is ten seconds.
 	Timeout time.Duration
 	// Output receives what the plugin prints. The default is standard error.
 	Output io.Writer
@@ -82,7 +82,7 @@ func Launch(c Command) (*Process, error) {
 	if len(c.Args) == 0 || c.Timeout < 0 {
 		return nil, fmt.Errorf("plugin %q needs a command, and a timeout that is not negative", c.Name)
 	}
-	c.Timeout = cmp.Or(c.Timeout, DefaultTimeout)
+	c.Timeout = cmp.Or(c.Timeout, defaultTimeout)
 	console := &console{name: cmp.Or(c.Name, filepath.Base(c.Args[0])), out: cmp.Or[io.Writer](c.Output, os.Stderr)}
 	p := &Process{command: c, child: newChild(&c, console)}
 	p.ctx, p.cancel = context.WithCancel(context.Background())
@@ -137,9 +137,7 @@ func (p *Process) describe() error {
 	}
 	p.rpc = dispensed.(protocol.PluginClient)
 	description, err := p.rpc.Describe(p.ctx, &protocol.Empty{})
-	p.settings = mapSlice(description.GetSettings(), func(s *protocol.Setting) settings.Setting {
-		return settings.Setting{Name: s.Name, Kind: settings.Kind(s.Kind), Doc: s.Doc}
-	})
+	p.settings = mirror[[]settings.Setting](description.GetSettings())
 	return err
 }
 
@@ -154,7 +152,7 @@ func (p *Process) Configure(settingsJSON []byte) (Plugin, error) {
 		if err != nil {
 			return err
 		}
-		r.spec, r.stateful = decodeSpec(spec), spec.Stateful
+		r.spec, r.stateful = mirror[chain.Spec](spec), spec.Stateful
 		r.steps, err = p.rpc.Steps(p.ctx)
 		return err
 	})

@@ -62,9 +62,7 @@ func withCode(code codes.Code, err error) error {
 }
 
 func (s *server) Describe(context.Context, *protocol.Empty) (*protocol.Description, error) {
-	return &protocol.Description{Settings: mapSlice(s.settings, func(s settings.Setting) *protocol.Setting {
-		return &protocol.Setting{Name: s.Name, Kind: string(s.Kind), Doc: s.Doc}
-	})}, nil
+	return &protocol.Description{Settings: mirror[[]*protocol.Setting](s.settings)}, nil
 }
 
 func (s *server) Configure(_ context.Context, request *protocol.Settings) (spec *protocol.Spec, err error) {
@@ -75,7 +73,7 @@ func (s *server) Configure(_ context.Context, request *protocol.Settings) (spec 
 		if err != nil {
 			return err
 		}
-		s.plugin, spec = plugin, encodeSpec(plugin.Spec())
+		s.plugin, spec = plugin, mirror[*protocol.Spec](new(plugin.Spec()))
 		_, spec.Stateful = plugin.(chain.Stateful)
 		return nil
 	})
@@ -84,9 +82,8 @@ func (s *server) Configure(_ context.Context, request *protocol.Settings) (spec 
 
 func (s *server) Steps(stream protocol.Plugin_StepsServer) error {
 	var (
-		inputs inputDecoder
-		grads  gradDecoder
-		out    chain.Output
+		grads gradDecoder
+		out   chain.Output
 	)
 	for {
 		request, err := stream.Recv()
@@ -96,7 +93,7 @@ func (s *server) Steps(stream protocol.Plugin_StepsServer) error {
 		if grads.add(request); request.Input == nil {
 			continue
 		}
-		in := inputs.decode(request.Input)
+		in := decodeInput(request.Input)
 		if in.Observation.SampleGrads, err = grads.take(); err != nil {
 			return err
 		}

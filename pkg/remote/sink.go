@@ -98,7 +98,7 @@ func (s *sink) miss(in *chain.Input) {
 	s.missed++
 	s.missedInAll++
 	room := min(len(in.Events), maxHeldEvents-len(s.heldEvents))
-	s.heldEvents = append(s.heldEvents, mapSlice(in.Events[:room], encodeEvent)...)
+	s.heldEvents = append(s.heldEvents, mirror[[]*protocol.Event](in.Events[:room])...)
 }
 
 // Save returns the sink's state after all steps so far or, if the sink is too far behind, the latest that it gave.

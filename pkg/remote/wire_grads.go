@@ -16,7 +16,10 @@ type gradEncoder struct{ buffer []byte }
 
 // encode passes each full chunk to send, and returns the last request, which has room for the input.
 func (e *gradEncoder) encode(rows [][]float64, send func(*protocol.StepRequest) error) (*protocol.StepRequest, error) {
-	request := &protocol.StepRequest{SampleGradLengths: mapSlice(rows, func(row []float64) uint64 { return uint64(len(row)) })}
+	request := &protocol.StepRequest{}
+	for _, row := range rows {
+		request.SampleGradLengths = append(request.SampleGradLengths, uint64(len(row)))
+	}
 	if len(rows) > 0 && e.buffer == nil {
 		e.buffer = make([]byte, chunkSize)
 	}

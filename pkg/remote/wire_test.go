@@ -72,7 +72,7 @@ func survives[T any](t *testing.T, cross func(*T) *T) {
 			}
 		})
 		if got := cross(sent); !reflect.DeepEqual(got, sent) {
-			t.Errorf("the wire changes %T%s; add it to plugin.proto and to wire*.go\n got %+v\nwant %+v", *sent, only, got, sent)
+			t.Errorf("the wire changes %T%s; add it to plugin.proto\n got %+v\nwant %+v", *sent, only, got, sent)
 		}
 	}
 }
@@ -92,7 +92,7 @@ func TestWireCarriesEveryField(t *testing.T) {
 		request = transmit(request)
 		var grads gradDecoder
 		grads.add(request)
-		got := (&inputDecoder{}).decode(request.Input)
+		got := decodeInput(request.Input)
 		got.Observation.SampleGrads = must(grads.take())
 		return got
 	})
@@ -105,7 +105,7 @@ func TestWireCarriesEveryField(t *testing.T) {
 		decodeOutput(transmit(encodeOutput(out)), got)
 		return got
 	})
-	survives(t, func(spec *chain.Spec) *chain.Spec { return new(decodeSpec(transmit(encodeSpec(*spec)))) })
+	survives(t, func(spec *chain.Spec) *chain.Spec { return mirror[*chain.Spec](transmit(mirror[*protocol.Spec](spec))) })
 }
 
 func TestProtocolNamesEveryMeasurement(t *testing.T) {
@@ -118,7 +118,6 @@ func TestProtocolNamesEveryMeasurement(t *testing.T) {
 
 func TestSignalsAreThoseDeclaredAndKnownAtEachStep(t *testing.T) {
 	spec := &chain.Spec{Role: chain.Monitor, Uses: []chain.Signal{stepCount, gradDigest}}
-	var decoder inputDecoder
 	number, label := chain.Reading{Signal: stepCount, Number: chain.Known(2)}, chain.Reading{Signal: gradDigest, Label: "a"}
 	for _, want := range [][]chain.Reading{{label}, {number, label}, {label, number}, {number}, nil} {
 		var in chain.Input
@@ -126,7 +125,7 @@ func TestSignalsAreThoseDeclaredAndKnownAtEachStep(t *testing.T) {
 		for _, r := range want {
 			in.Signals.Put(r)
 		}
-		if got := slices.Collect(decoder.decode(transmit(encodeInput(&in, spec))).Signals.All()); !slices.Equal(got, want) {
+		if got := slices.Collect(decodeInput(transmit(encodeInput(&in, spec))).Signals.All()); !slices.Equal(got, want) {
 			t.Errorf("got %v; want %v", got, want)
 		}
 	}
