@@ -54,6 +54,7 @@ func newBenchCommand() *cobra.Command {
 	flags.StringVar(&text, "text", data.SampleText, "name or path of the text")
 	flags.StringSliceVar(&options.Tasks, "tasks", nil, fmt.Sprintf("tasks to run, of %v (default all)", bench.Tasks()))
 	flags.StringSliceVar(&options.Methods, "methods", nil, fmt.Sprintf("ways to run estune, of %v (default all)", bench.Methods()))
+	flags.StringVar(&options.Optimizer, "optimizer", "", fmt.Sprintf("run every task under one of %v, in place of its own", bench.OtherOptimizers()))
 	flags.BoolVar(&options.SkipHeldOut, "skip-held-out", false, "leave out the tasks that are set aside, while working on a rule")
 	flags.StringVar(&configFile, "config", "", "configuration `file` for estune's runs, to try other settings or plugins")
 	flags.IntVar(&options.Seeds, "seeds", 3, "runs of each setting")

@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,6 +25,8 @@ type Options struct {
 	Images, Text *data.Set
 	// Tasks and Methods are chosen by name. Nil means all.
 	Tasks, Methods []string
+	// Optimizer, if it is set, is one of OtherOptimizers, and takes the place of each task's own.
+	Optimizer string
 	// SkipHeldOut leaves out the tasks that are set aside, for work on a rule.
 	SkipHeldOut bool
 	Seeds       int
@@ -38,20 +41,30 @@ type Options struct {
 	Progress io.Writer
 }
 
+func (o *Options) checkOptimizer() error {
+	if o.Optimizer != "" && !isOther(o.Optimizer) {
+		return fmt.Errorf("unknown optimizer %q; the choices are %v", o.Optimizer, OtherOptimizers())
+	}
+	return nil
+}
+
 // Run trains every chosen task under a sweep and under each chosen method.
 func Run(ctx context.Context, o Options) (table *Table, err error) {
 	chosenNames, taskErr := choose("task", Tasks(), Tasks(), o.Tasks)
 	chosenMethods, methodErr := choose("method", methods, Methods(), o.Methods)
 	sources, sourceErr := newSources(o.Images, o.Text)
-	if err := errors.Join(taskErr, methodErr, sourceErr); err != nil {
+	if err := errors.Join(taskErr, methodErr, sourceErr, o.checkOptimizer()); err != nil {
 		return nil, err
 	}
 	if o.Seeds < 1 {
 		return nil, fmt.Errorf("the number of seeds is %d; it must be at least 1", o.Seeds)
 	}
 	chosenTasks := slices.DeleteFunc(slices.Clone(tasks), func(t task) bool {
-		return t.HeldOut && o.SkipHeldOut || !slices.Contains(chosenNames, t.Name)
+		return t.HeldOut && o.SkipHeldOut || !slices.Contains(chosenNames, t.Name) || o.Optimizer != "" && isOther(t.Optimizer)
 	})
+	for i := range chosenTasks {
+		chosenTasks[i].Optimizer = cmp.Or(o.Optimizer, chosenTasks[i].Optimizer)
+	}
 	if err := os.MkdirAll(o.Dir, 0o755); err != nil {
 		return nil, err
 	}
@@ -77,7 +90,7 @@ func Run(ctx context.Context, o Options) (table *Table, err error) {
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	kinds := stress.Contest{Methods: chosenMethods, Recipe: o.Recipe}
+	kinds := stress.Contest{Methods: chosenMethods, Recipe: o.Recipe, Optimizer: o.Optimizer}
 	table.kinds.methods = chosenMethods
 	table.kinds.outcomes, err = kinds.Hold(ctx, stress.OfKinds(chosenNames, o.Seeds))
 	return table, err

@@ -96,7 +96,7 @@ const sweepMargin = 2
 // sweep widens a grid of rates, a factor of 2 apart, until the best is well inside it.
 func (c *contest) sweep(ctx context.Context) (rate float64, best Score, err error) {
 	scores := map[int]Score{}
-	centre := map[string]int{sgd: -2, momentum: -4, adamW: -6}[c.task.Optimizer]
+	centre := map[string]int{sgd: -2, momentum: -4, adamW: -6, rmsProp: -7, lion: -9, muon: -6}[c.task.Optimizer]
 	for moved := true; moved; {
 		moved = false
 		for _, power := range []int{centre, centre - 1, centre + 1, centre - sweepMargin, centre + sweepMargin} {
@@ -173,7 +173,7 @@ func (c *contest) runTuned(t *trial, m method, r *Result) (err error) {
 		logger := zerolog.New(file)
 		options.Recipe.Logger = &logger
 	}
-	return t.trainTuned(r.Rate, options, r)
+	return t.trainTuned(m, options, r)
 }
 
 func (c *contest) create(folder, name string) (*os.File, error) {

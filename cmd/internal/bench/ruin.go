@@ -2,6 +2,7 @@ package bench
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -19,13 +20,13 @@ type ruinTable struct {
 // RunGenerated trains count tasks drawn from the seeds that follow firstSeed, and writes how many each method ruins.
 func RunGenerated(ctx context.Context, o Options, firstSeed uint64, count int, w io.Writer) error {
 	chosen, err := choose("method", methods, Methods(), o.Methods)
-	if err != nil {
+	if err := errors.Join(err, o.checkOptimizer()); err != nil {
 		return err
 	}
 	if count < 1 {
 		return fmt.Errorf("the number of generated tasks is %d; it must be at least 1", count)
 	}
-	contest := stress.Contest{Methods: chosen, Recipe: o.Recipe}
+	contest := stress.Contest{Methods: chosen, Recipe: o.Recipe, Optimizer: o.Optimizer}
 	t := ruinTable{methods: chosen}
 	if t.outcomes, err = contest.HoldGenerated(ctx, firstSeed, count); err != nil {
 		return err

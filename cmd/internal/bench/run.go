@@ -44,17 +44,6 @@ func (t *trial) loss(labels, outputs []*graph.Node) *graph.Node {
 	return graph.AddScalar(t.task.Loss.mean(labels[0], outputs[0]), t.task.Offset)
 }
 
-func (t *trial) optimizer() optimizer.Interface {
-	switch t.task.Optimizer {
-	case adamW:
-		return optimizer.Adam().Epsilon(adamEpsilon).WeightDecay(adamDecay).Done()
-	case momentum:
-		return estune.Momentum{Beta: momentumBeta}
-	default:
-		return optimizer.StochasticGradientDescent().WithDecay(false)
-	}
-}
-
 // errDiverged ends a run whose loss is no longer finite.
 var errDiverged = errors.New("the run diverged")
 
@@ -85,20 +74,24 @@ func (t *trial) feed(peak float64, step func(train.Batch) ([]*tensors.Tensor, er
 
 // trainPlain trains with gomlx alone, so that the baseline owes nothing to estune.
 func (t *trial) trainPlain(peak float64) error {
-	trainer := train.NewTrainer(t.backend, t.store, t.model, t.loss, t.optimizer(), nil, nil)
+	trainer := train.NewTrainer(t.backend, t.store, t.model, t.loss, newOptimizer(t.task.Optimizer), nil, nil)
 	defer trainer.ResetComputationGraphs()
 	return t.feed(peak, trainer.TrainStep)
 }
 
 // trainTuned trains through the drop-in, and counts its updates in r.
-func (t *trial) trainTuned(peak float64, options estune.Options, r *Result) error {
-	trainer := estune.NewTrainer(t.backend, t.store, t.model, t.loss, t.optimizer(), nil, nil, options)
+func (t *trial) trainTuned(m method, options estune.Options, r *Result) error {
+	opt := newOptimizer(t.task.Optimizer)
+	if m.Measured {
+		opt = undescribed{opt}
+	}
+	trainer := estune.NewTrainer(t.backend, t.store, t.model, t.loss, opt, nil, nil, options)
 	if err := trainer.Err(); err != nil {
 		return err
 	}
 	trainer.Chain().Warnings = nil
 	defer trainer.ResetComputationGraphs()
-	err := t.feed(peak, trainer.TrainStep)
+	err := t.feed(r.Rate, trainer.TrainStep)
 	if err == nil {
 		err = trainer.Flush()
 	}

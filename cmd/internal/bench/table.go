@@ -56,13 +56,16 @@ func (t *Table) methods() []string {
 	})
 }
 
-// Write prints Markdown tables: each task's loss over the sweep's best and a summary of each method, and then what each
-// method loses on the awkward kinds.
+// Write prints Markdown tables: each task's loss over the sweep's best and a summary of each method, the same for
+// the other optimizers, which no peer takes, and then what each method loses on the awkward kinds.
 func (t *Table) Write(w io.Writer) error {
 	var tables [][][]string
-	if len(t.Rows) > 0 {
-		byTask, summary := t.tables()
-		tables = append(tables, byTask, summary)
+	for _, ofOthers := range []bool{false, true} {
+		group := Table{Rows: slices.DeleteFunc(slices.Clone(t.Rows), func(r Row) bool { return isOther(r.Optimizer) != ofOthers })}
+		if len(group.Rows) > 0 {
+			byTask, summary := group.tables()
+			tables = append(tables, byTask, summary)
+		}
 	}
 	if len(t.kinds.outcomes) > 0 {
 		tables = append(tables, t.kinds.byKind(), t.kinds.summary())

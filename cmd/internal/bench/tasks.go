@@ -1,15 +1,6 @@
 package bench
 
-// The optimizers, with PyTorch's usual settings.
-const (
-	sgd      = "sgd"
-	momentum = "momentum"
-	adamW    = "adamw"
-
-	momentumBeta = 0.9
-	adamEpsilon  = 1e-8
-	adamDecay    = 0.01
-)
+import "slices"
 
 // task is a network, its data and a budget.
 type task struct {
@@ -34,7 +25,20 @@ var (
 	charMLP = []layer{embedding(alphabet, 12), flatten, dense(64), tanh, dense(alphabet)}
 )
 
-var tasks = []task{
+// tasks has two for each of the other optimizers, one of them held out.
+var tasks = append(slices.Clip(usualTasks),
+	under(rmsProp, "autoencoder"), under(rmsProp, "fine-tune-chars"),
+	under(lion, "transformer"), under(lion, "cnn"),
+	under(muon, "mlp-layer-norm"), under(muon, "transformer-deep"),
+)
+
+func under(optimizer, name string) task {
+	t := usualTasks[slices.IndexFunc(usualTasks, func(t task) bool { return t.Name == name })]
+	t.Name, t.Optimizer = name+"-"+optimizer, optimizer
+	return t
+}
+
+var usualTasks = []task{
 	{
 		Name: "least-squares", Loss: squared, Optimizer: sgd, Batch: 16, Steps: 1500, problem: leastSquares,
 		Layers: []layer{dense(1)},

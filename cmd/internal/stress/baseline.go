@@ -21,7 +21,7 @@ type Baseline struct {
 func newBaseline(t *Task, newJob func() *job) Baseline {
 	usual, lowest := usualRate(t), -4
 	b := Baseline{Start: newJob().start, Usual: newJob().trainPlain(constant(usual)), Best: math.Inf(1), Prodigy: newJob().trainProdigy()}
-	if t.Optimizer == adam {
+	if t.Optimizer != sgd && t.Optimizer != momentum {
 		lowest = -2
 	}
 	for power := lowest; power < lowest+8; power++ {

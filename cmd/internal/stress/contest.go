@@ -1,6 +1,7 @@
 package stress
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -17,11 +18,15 @@ type Method struct {
 	// TunedTimes is the loop's own rate, as a multiple of the sweep's best.
 	TunedTimes            float64
 	UnknownLength, Growth bool
+	// Measured leaves SGD and Adam undescribed, as all other optimizers are.
+	Measured bool
 }
 
 // Contest trains tasks under a sweep, under Prodigy and under each of its methods.
 type Contest struct {
 	Methods []Method
+	// Optimizer, if it is set, takes the place of each task's own.
+	Optimizer string
 	// Recipe describes a new chain for one of estune's runs.
 	Recipe func(recipe.Mode) (recipe.Options, error)
 }
@@ -71,6 +76,7 @@ func (c *Contest) HoldGenerated(ctx context.Context, seed uint64, count int) (ou
 }
 
 func (c *Contest) run(t *Task) (Outcome, error) {
+	t.Optimizer = cmp.Or(optimizerKind(c.Optimizer), t.Optimizer)
 	newJob := newJobs(t)
 	o := Outcome{Task: *t, Baseline: newBaseline(t, newJob)}
 	if !o.isSound() {

@@ -34,7 +34,7 @@ func (j *job) train(update func(step int)) float64 {
 }
 
 func (j *job) trainPlain(own rates) float64 {
-	o := newOptimizer(j.task.Optimizer, len(j.weights))
+	o := newOptimizer(j.task.Optimizer, j.net)
 	return j.train(func(k int) { o.step(j.weights, j.grad, own(k)) })
 }
 
@@ -46,7 +46,7 @@ func (j *job) trainProdigy() float64 {
 
 // trainTuned reports only the batch's gradient, as most loops do.
 func (j *job) trainTuned(m Method, options recipe.Options, own rates) (figure float64, err error) {
-	t, o := j.task, newOptimizer(j.task.Optimizer, len(j.weights))
+	t, o := j.task, newOptimizer(j.task.Optimizer, j.net)
 	settings := loop.Options[float32]{Chain: options, Optimizer: o.form()}
 	if !m.UnknownLength {
 		settings.Budget = int64(t.Steps * t.Batch)
@@ -54,7 +54,9 @@ func (j *job) trainTuned(m Method, options recipe.Options, own rates) (figure fl
 	if m.Growth && t.Order != whole {
 		settings.BatchSize = t.Batch
 	}
-	if t.Optimizer == adam {
+	if m.Measured {
+		settings.Optimizer = chain.Optimizer{Measured: true}
+	} else if t.Optimizer == adam {
 		settings.Metric = o.metric
 	}
 	tuner, err := loop.New(settings)

@@ -1,6 +1,7 @@
 package stress
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -14,27 +15,42 @@ const (
 	sgd      optimizerKind = "sgd"
 	momentum optimizerKind = "momentum"
 	adam     optimizerKind = "adam"
+	rmsProp  optimizerKind = "rmsprop"
+	lion     optimizerKind = "lion"
+	// muon is for the matrices, with Adam for the biases.
+	muon optimizerKind = "muon"
 
 	beta1, beta2, epsilon = 0.9, 0.999, 1e-8
 )
 
 // usualRate is what people try first. SGD's is for a loss of ordinary scale, so it follows the task's.
 func usualRate(t *Task) float64 {
-	return map[optimizerKind]float64{sgd: 0.1 / t.lossScale(), momentum: 0.01 / t.lossScale(), adam: 0.001}[t.Optimizer]
+	return cmp.Or(map[optimizerKind]float64{sgd: 0.1 / t.lossScale(), momentum: 0.01 / t.lossScale(), lion: 0.0001}[t.Optimizer], 0.001)
 }
 
 type optimizer struct {
-	kind optimizerKind
+	kind   optimizerKind
+	net    *network
+	update []float32
 	// steps is a slice so that recovery can put it back with the moments.
 	first, second, steps []float32
 }
 
-func newOptimizer(kind optimizerKind, size int) *optimizer {
-	return &optimizer{kind, make([]float32, size), make([]float32, size), make([]float32, 1)}
+func newOptimizer(kind optimizerKind, net *network) *optimizer {
+	size := net.size
+	return &optimizer{kind, net, make([]float32, size), make([]float32, size), make([]float32, size), make([]float32, 1)}
 }
 
 func (o *optimizer) form() chain.Optimizer {
-	return map[optimizerKind]chain.Optimizer{momentum: {Momentum: beta1}, adam: {Momentum: beta1, Dampening: beta1}}[o.kind]
+	switch o.kind {
+	case sgd:
+		return chain.Optimizer{}
+	case momentum:
+		return chain.Optimizer{Momentum: beta1}
+	case adam:
+		return chain.Optimizer{Momentum: beta1, Dampening: beta1}
+	}
+	return chain.Optimizer{Measured: true}
 }
 
 func sqrt(x float32) float32 { return float32(math.Sqrt(float64(x))) }
@@ -53,19 +69,52 @@ func (o *optimizer) metric(p, grad []float32) {
 }
 
 func (o *optimizer) step(weights, grad []float32, rate float64) {
-	step, debias1, debias2 := float32(rate), o.debias(beta1), o.debias(beta2)
-	for i, g := range grad {
-		switch o.kind {
-		case momentum:
-			o.first[i] = beta1*o.first[i] + g
-			g = o.first[i]
-		case adam:
-			o.first[i], o.second[i] = beta1*o.first[i]+(1-beta1)*g, beta2*o.second[i]+(1-beta2)*g*g
-			g = o.first[i] * debias1 / (sqrt(o.second[i]*debias2) + epsilon)
-		}
-		weights[i] -= step * g
+	if o.kind == muon {
+		o.muonDirection(grad)
+	} else {
+		o.direction(o.kind, grad, 0, len(grad))
+	}
+	for i, u := range o.update {
+		weights[i] -= float32(rate) * u
 	}
 	o.steps[0]++
+}
+
+// direction sets a stretch of the update.
+func (o *optimizer) direction(kind optimizerKind, grad []float32, from, to int) {
+	first, second, update := o.first[from:to], o.second[from:to], o.update[from:to]
+	debias1, debias2 := o.debias(beta1), o.debias(beta2)
+	for i, g := range grad[from:to] {
+		switch kind {
+		case sgd:
+			update[i] = g
+		case momentum:
+			first[i] = beta1*first[i] + g
+			update[i] = first[i]
+		case adam:
+			first[i], second[i] = beta1*first[i]+(1-beta1)*g, beta2*second[i]+(1-beta2)*g*g
+			update[i] = first[i] * debias1 / (sqrt(second[i]*debias2) + epsilon)
+		case rmsProp:
+			second[i] = 0.99*second[i] + 0.01*g*g
+			update[i] = g / (sqrt(second[i]) + epsilon)
+		case lion:
+			update[i], first[i] = float32(cmp.Compare(0.9*first[i]+0.1*g, 0)), 0.99*first[i]+0.01*g
+		case muon:
+			first[i] = 0.95*first[i] + g
+			update[i] = g + 0.95*first[i]
+		}
+	}
+}
+
+func (o *optimizer) muonDirection(grad []float32) {
+	for i := range o.net.layers {
+		l := &o.net.layers[i]
+		biases := l.offset + l.in*l.out
+		o.direction(muon, grad, l.offset, biases)
+		o.direction(adam, grad, biases, biases+l.out)
+		update, _ := l.parts(o.update)
+		orthogonalise(update)
+	}
 }
 
 // prodigy is the Adam form of Prodigy (Mishchenko and Defazio, 2024), with the defaults of prodigyopt 1.1.2.

@@ -93,7 +93,7 @@ func TestOptimizersMatchPyTorch(t *testing.T) {
 			// Its first steps would be lost in float32's rounding anywhere but at zero.
 			clear(x)
 		}
-		plain, peer := newOptimizer(name, len(x)), newProdigy(x)
+		plain, peer := newOptimizer(name, &network{size: len(x)}), newProdigy(x)
 		for k := range 60 {
 			grad, factor := []float32{x[0] - 5, 10 * (x[1] - 5), (x[2] - 5) / 10}, 1-float64(k)/100
 			if name == "prodigy" {
