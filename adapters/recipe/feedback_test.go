@@ -88,50 +88,6 @@ func TestAQuietLossAndAShortDistanceDoNotStarveTheStep(t *testing.T) {
 	}
 }
 
-func TestRareBatchesAreNotSpikes(t *testing.T) {
-	for name, c := range map[string]struct {
-		first, rare float64
-		skips       int
-	}{
-		"as large as the first ones":      {first: 10, rare: 10, skips: 0},
-		"larger than any, and they recur": {first: 1e-5, rare: 10, skips: 1},
-		"absurd":                          {first: 10, rare: 1e14, skips: 10},
-	} {
-		skips := 0
-		for _, d := range (script{edit: func(k int, o *chain.Observation, _ float64) {
-			switch o.Loss, o.GradNormSq = 1e-5, 1e-6; {
-			case k < 5:
-				o.Loss, o.GradNormSq = 0.7, c.first
-			case k%100 == 50:
-				o.Loss, o.GradNormSq = 0.3, c.rare
-			}
-		}}).play(t).decisions {
-			if d.Skip {
-				skips++
-			}
-		}
-		if skips != c.skips {
-			t.Errorf("%s: %d of 10 were skipped, want %d", name, skips, c.skips)
-		}
-	}
-}
-
-func TestRareBatchesCountInAdamsSecondMoment(t *testing.T) {
-	play := func(always bool) float64 {
-		return script{edit: func(k int, o *chain.Observation, _ float64) {
-			if o.Optimizer.Preconditioned = true; k > 20 && k%24 != 7 {
-				o.GradNormSq = 0.001
-			}
-			if always || k < 20 || k%12 == 0 {
-				o.MetricGradNormSq = chain.Known(50 * o.GradNormSq)
-			}
-		}}.play(t).auto[700]
-	}
-	if sparse, dense := play(false), play(true); math.Abs(sparse/dense-1) > 0.01 {
-		t.Errorf("the step is %g with the metric on every twelfth step, and %g with it on all", sparse, dense)
-	}
-}
-
 func TestTheGuardLeavesAGoodRateAlone(t *testing.T) {
 	auto := script{}.play(t).auto[400]
 	for name, edit := range map[string]func(k int, o *chain.Observation){

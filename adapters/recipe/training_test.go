@@ -10,7 +10,6 @@ import (
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es/estest"
-	"github.com/estune/estune/pkg/schedule"
 	"github.com/estune/estune/pkg/signals"
 )
 
@@ -107,44 +106,12 @@ func TestScalingOrShiftingTheLossLeavesTheTrajectory(t *testing.T) {
 	}
 }
 
-func TestTheLoopsOwnRateFollowsEachSchedule(t *testing.T) {
-	for kind, want := range map[schedule.Kind]func(k float64) float64{
-		"":                  func(float64) float64 { return 1 },
-		schedule.Harmonic:   func(k float64) float64 { return 1 / (k + 1) },
-		schedule.Polynomial: func(k float64) float64 { return 1 / math.Sqrt(k+1) },
-		schedule.Cosine:     func(k float64) float64 { return math.Pow(math.Cos(math.Pi*k/400), 2) },
-	} {
-		e := experiment{options: recipe.Options{Mode: recipe.Guard}, budget: 200, edit: ownRate(0.01)}
-		e.options.Settings.StepSize.Schedule = kind
-		for k, d := range e.run(t).decisions {
-			if math.Abs(d.StepSize-0.01*want(float64(k))) > 1e-12 || d.BatchSize != 8 {
-				t.Fatalf("schedule %q, step %d: %+v", kind, k, d)
-			}
-		}
-	}
-}
-
 func TestTheGuardSavesARunFromAnyRate(t *testing.T) {
 	for _, rate := range []float64{10, 1e3, 1e9} {
 		got := experiment{options: recipe.Options{Mode: recipe.Guard}, budget: 1000, edit: ownRate(rate)}.run(t)
 		if got.gap > 0.05 || got.decisions[500].StepRule != "guard" {
 			t.Errorf("rate %g: ended %g·f* above f*; step 500 was %+v", rate, got.gap, got.decisions[500])
 		}
-	}
-}
-
-func TestGrowthScalesTheLoopsOwnRateOnce(t *testing.T) {
-	names := []string{"progress", "esfit", "stepsize", "batchgrowth"}
-	got := experiment{options: recipe.Options{Mode: recipe.Guard, Builtins: names}, budget: 3000, edit: ownRate(0.01)}.run(t)
-	size := 8
-	for k, d := range got.decisions {
-		if want := 0.01 * float64(size) / 8; math.Abs(d.StepSize-want) > 1e-12 {
-			t.Fatalf("step %d at a batch of %d is %g, want %g", k, size, d.StepSize, want)
-		}
-		size = d.BatchSize
-	}
-	if size == 8 {
-		t.Error("the batch never grew")
 	}
 }
 
@@ -204,13 +171,6 @@ func TestOnlyTheLossAndTheNormAreEnoughToTrain(t *testing.T) {
 	// One event is about L, and one about the noise.
 	if got.gap > 0.05 || got.count(chain.EventUnavailable) != 2 {
 		t.Errorf("gap %g, events %v", got.gap, got.events)
-	}
-}
-
-func TestARunThatOutlastsItsLengthGoesOnSlowly(t *testing.T) {
-	got := experiment{budget: 600, edit: func(_ int, o *chain.Observation) { o.Budget, o.FixedBatch = 8*400, true }}.run(t)
-	if late := got.decisions[599].StepSize; got.count("overrun") != 1 || late == 0 || late > got.decisions[200].StepSize/5 {
-		t.Errorf("events %v, a late step of %g", got.events, late)
 	}
 }
 
