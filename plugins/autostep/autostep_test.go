@@ -23,10 +23,12 @@ type run struct {
 	without string
 }
 
+const unknown = -1
+
 func (c run) observation() chain.Observation {
 	return chain.Observation{
 		GradNormSq: 4, WeightNormSq: chain.Known(100), DistanceSq: chain.Known(c.distance * c.distance),
-		Optimizer: c.optimizer, Budget: plugintest.Batch * cmp.Or(c.length, 10000),
+		Optimizer: c.optimizer, Budget: plugintest.Batch * max(0, cmp.Or(c.length, 10000)),
 	}
 }
 
@@ -83,6 +85,7 @@ func TestTheAllowanceFollowsTheEvidence(t *testing.T) {
 		"weights that have not moved": {run{}, 1.1 * start(10000)},
 		"those in a short run":        {run{length: 350}, 1.1 * start(700)},
 		"those with proof":            {run{length: 350, given: gap(100, 0)}, 2.2 * start(350)},
+		"those of unknown length":     {run{length: unknown, given: gap(100, 0)}, 2.2 * start(400)},
 		"a persistent distance":       {run{distance: 100, given: plugintest.Signals{signals.Persistence: 1.1}}, 1.1 * travelled / distrust},
 		"a persistent floor":          {run{distance: 100, given: with(gap(1.5, 0), signals.Persistence, 1.1)}, 9 / distrust},
 		"shrinking gradients":         {run{distance: 100, given: with(gap(1, 0), signals.LongSecondMoment, 10)}, 6 * 4 / (0.65 * 10)},
@@ -104,6 +107,16 @@ func TestTheAllowanceIsAveragedInLogarithms(t *testing.T) {
 	r.Given[signals.LossGap] = 0.25
 	r.Step(c.observation())
 	plugintest.Near(t, "the step", r.Number(signals.AutoStep), 6.0/4*math.Pow(0.25, 1/(1+0.15*300)), 1e-4)
+}
+
+func TestTheDistanceIsSpreadOverUpdatesOfThePresentSize(t *testing.T) {
+	c := run{distance: 100, length: 1000}
+	r, o := c.newRig(t), c.observation()
+	r.Step(run{length: 1000}.observation())
+	o.BatchSize = 16
+	r.Repeat(400, o)
+	// Averaging the logarithm of 1/√k over the last 15% raises it by 0.15/2.
+	plugintest.Near(t, "the step", r.Number(signals.AutoStep), 1.1*100/math.Sqrt(4*400)*math.Exp(0.15/2), 0.01)
 }
 
 func TestALargeGradientShrinksItsOwnStepUnlessItIsPreconditioned(t *testing.T) {
@@ -184,6 +197,23 @@ func TestTheSupportedStepOwesNothingToTheDistance(t *testing.T) {
 			r.Step(o)
 		}
 		plugintest.Near(t, name, r.Number(signals.SupportedStep), c.want/4, 0.01)
+	}
+}
+
+func TestTheFirstSupportedStepOfWeightsThatGiveLittleScale(t *testing.T) {
+	fromNorm := func(norm float64) float64 { return 1.1 * 0.6 * norm * math.Sqrt(4.0/1000) }
+	for name, c := range map[string]struct {
+		o    chain.Observation
+		want float64
+	}{
+		"none, so the loss gives it": {chain.Observation{Loss: 7}, 7},
+		"small ones under Adam":      {chain.Observation{Loss: 7, WeightNormSq: chain.Known(1e-4), Optimizer: adam}, fromNorm(0.05 * 2 / 2)},
+		"some that have moved":       {chain.Observation{WeightNormSq: chain.Known(100), DistanceSq: chain.Known(36)}, fromNorm(10 - 6)},
+	} {
+		r := run{}.newRig(t)
+		c.o.Budget = 8 * 1000
+		r.Step(c.o)
+		plugintest.Near(t, name, r.Number(signals.SupportedStep), c.want/4, 1e-9)
 	}
 }
 

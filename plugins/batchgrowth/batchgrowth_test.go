@@ -51,6 +51,7 @@ func TestEachConditionOfGrowth(t *testing.T) {
 		"noise over the doubled batch":    {run{noiseScale: 17}, []int{200}},
 		"noise under it":                  {run{noiseScale: 15}, nil},
 		"noise under it, and a decay":     {run{noiseScale: 9, decay: 0.5}, []int{200}},
+		"enough decay for one doubling":   {run{noiseScale: 20, decay: 0.5}, []int{200}},
 		"too little decay":                {run{noiseScale: 9, decay: 0.51}, nil},
 		"noise under the present batch":   {run{noiseScale: 7, decay: 0.1}, nil},
 		"a tenth of the run, 40 per size": {run{noiseScale: 1e6, budget: 8000}, []int{800, 840, 880, 951}},

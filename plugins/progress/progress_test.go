@@ -100,6 +100,7 @@ func TestPersistenceTellsOrderedBatchesFromIndependentOnes(t *testing.T) {
 		"independent":        {func(float64) float64 { return 1 }, 1, 1.01},
 		"falling":            {logarithm, 1, 1.01},
 		"in order":           {func(k float64) float64 { return math.Sin(k / 4) }, 2, 16},
+		"one jump":           {func(k float64) float64 { return 50 * math.Floor(k/900) }, 1, 1.01},
 		"getting worse":      {func(k float64) float64 { return k / 20 }, 2, 16},
 		"in order, long ago": {func(k float64) float64 { return math.Sin(min(k, 50) / 4) }, 1, 1.05},
 	} {
@@ -137,6 +138,11 @@ func TestALargerBatchNarrowsTheSpreadAtOnce(t *testing.T) {
 	r.Step(chain.Observation{Loss: 3.5, GradNormSq: 1, BatchSize: 32})
 	plugintest.Near(t, "the spread", r.Number(signals.LossSpread), spread/2, 0.05)
 	plugintest.Near(t, "the gap's error", r.Number(signals.LossGapError), err, 0.05)
+	loss := noisy(2, 0.5, func(float64) float64 { return 3.1 })
+	for range 750 {
+		r.Step(chain.Observation{Loss: loss(0), GradNormSq: 1, BatchSize: 32})
+	}
+	plugintest.Near(t, "the error after four times the samples", r.Number(signals.LossGapError), err/2, 0.1)
 }
 
 func TestRareBatchesCountInAdamsSecondMomentWithoutTheirMetric(t *testing.T) {
@@ -159,6 +165,18 @@ func TestRareBatchesCountInAdamsSecondMomentWithoutTheirMetric(t *testing.T) {
 	if asked < 700/12 || asked > 100 {
 		t.Errorf("the metric was asked for %d times", asked)
 	}
+}
+
+func TestOneOddBatchDoesNotSetTheRatioOfTheMetric(t *testing.T) {
+	r, o := plugintest.New(t, progress.New()), chain.Observation{GradNormSq: 1, Optimizer: chain.Optimizer{Preconditioned: true}}
+	for _, s := range []struct {
+		steps  int
+		metric chain.Value
+	}{{500, chain.Known(10)}, {1, chain.Known(20)}, {500, chain.Value{}}} {
+		o.MetricGradNormSq = s.metric
+		r.Repeat(s.steps, o)
+	}
+	plugintest.Near(t, "the second moment", r.Number(signals.SecondMoment), 10, 0.05)
 }
 
 func TestTheEstimatesGoBackWithTheWeights(t *testing.T) {

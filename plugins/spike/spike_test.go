@@ -47,6 +47,7 @@ func TestWhatIsASpike(t *testing.T) {
 		"a loss far below":                   {0, steps{loss(-1e6)}, ".", 0},
 		"a spike that recurs is data":        {0, steps{large, usual, large, large, large, large}, "S.....", 0},
 		"but is no yardstick":                {0, steps{large, large, absurd}, "S.S", 0},
+		"the worse of the two counts":        {0, steps{large, {Loss: 300, GradNormSq: absurd.GradNormSq}}, "SS", 0},
 		"an absurd one is never data":        {0, steps{absurd, usual, absurd, usual, large}, "S.S.S", 0},
 		"three in a row are the new level":   {0, steps{absurd, absurd, absurd, absurd, usual, absurd}, "SSS...", 1},
 		"as for the loss":                    {0, steps{loss(1e6), loss(1e6), loss(1e6), loss(1e6), loss(1e6)}, "SSS..", 1},
