@@ -1,11 +1,6 @@
 package gomlx
 
-import (
-	"errors"
-	"fmt"
-
-	"github.com/gomlx/gomlx/ml/train"
-)
+import "github.com/estune/estune/adapters/gomlx/internal/pass"
 
 // Draw says how a training batch was sampled, so that its noise is estimated rightly. A data set passes it by setting
 // Batch.Spec to a *Draw. Without one, a batch counts as its rows, drawn with replacement.
@@ -28,28 +23,9 @@ type Draw struct {
 	Inclusion []float64
 }
 
-// drawOf describes a batch, with Size filled in, and counts its rows.
-func drawOf(batch train.Batch) (draw Draw, rows int, err error) {
-	draw = Draw{Spec: batch.Spec}
-	if stated, ok := batch.Spec.(*Draw); ok {
-		draw = *stated
+func drawOf(spec any) pass.Draw {
+	if stated, ok := spec.(*Draw); ok {
+		return pass.Draw(*stated)
 	}
-	if len(batch.Inputs) > 0 {
-		if batch.Inputs[0] == nil || batch.Inputs[0].Rank() == 0 {
-			return draw, 0, errors.New("the batch's first input must have the samples along its first axis")
-		}
-		rows = batch.Inputs[0].Shape().Dim(0)
-	}
-	if draw.Size == 0 {
-		draw.Size = rows
-	}
-	switch {
-	case draw.Size < 1:
-		err = errors.New("the batch has no samples, and no Draw that gives its expected size")
-	case draw.Population < 0:
-		err = fmt.Errorf("the batch's Draw has the population %d", draw.Population)
-	case len(draw.Inclusion) > rows:
-		err = fmt.Errorf("the batch's Draw has %d inclusion probabilities for %d rows", len(draw.Inclusion), rows)
-	}
-	return draw, rows, err
+	return pass.Draw{Spec: spec}
 }

@@ -287,6 +287,7 @@ func unknown(opt optimizer.Interface) optimizer.Interface {
 	return struct{ gradientOptimizer }{opt.(gradientOptimizer)}
 }
 
+// optimizers has one of each form that the adapter treats differently.
 func optimizers() map[string]func() optimizer.Interface {
 	return map[string]func() optimizer.Interface{
 		"sgd":      func() optimizer.Interface { return sgd().WithLearningRate(0.05) },

@@ -215,7 +215,11 @@ func TestNoiseAgreesWithThatAcrossBatches(t *testing.T) {
 		"no rule":       {floored, 1, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			options, seen := recorded(t, fixedStep(0), asking(chain.MeasureNoise))
+			measure := chain.MeasureNoise
+			if c.wantEvents > 0 {
+				measure |= chain.MeasureProbe // As esfit asks, once it has got no norms.
+			}
+			options, seen := recorded(t, fixedStep(0), asking(measure))
 			trainer := newTrainer(c.model, sgd(), options)
 			check(t, trainer.AccumulateGradients(c.parts))
 			run(t, trainer, stream{size: func(int) int { return 64 / c.parts }}, 1500)

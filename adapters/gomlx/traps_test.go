@@ -95,7 +95,7 @@ func TestDynamicAxes(t *testing.T) {
 	if backend.String() != "go" {
 		t.Skip("only the go backend has dynamic axes")
 	}
-	options, seen := recorded(t, fixedStep(0.05), asking(chain.MeasureNoise))
+	options, seen := recorded(t, fixedStep(0.05), asking(chain.MeasureNoise|chain.MeasureProbe))
 	trainer := newTrainer(linear, sgd(), options)
 	trainer.WithInputsDynamicAxes([]string{"batch", ""}).WithLabelsDynamicAxes([]string{"batch", ""})
 	run(t, trainer, stream{}, 3)

@@ -5,6 +5,8 @@ import (
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/gomlx/core/graph"
+
+	"github.com/estune/estune/adapters/gomlx/internal/private"
 )
 
 // place says where the samples lie in a tensor: the axis is a row-major [outer, samples, inner].
@@ -72,16 +74,16 @@ func outputAxis(node *graph.Node, k, axis int) int {
 		// The size is unchanged only along an axis that is taken whole.
 		return keptIf(true)
 	case "Pad":
-		config := setting[[]compute.PadAxis](node, "AxesConfig")
+		config := private.Setting[[]compute.PadAxis](node, "AxesConfig")
 		return keptIf(axis >= len(config) || config[axis] == compute.PadAxis{})
 	case "Reverse":
-		return keptIf(!slices.Contains(setting[[]int](node, "Axes"), axis))
+		return keptIf(!slices.Contains(private.Setting[[]int](node, "Axes"), axis))
 	case "CumSum", "FusedSoftmax":
-		return keptIf(axis != setting[int](node, "Axis"))
+		return keptIf(axis != private.Setting[int](node, "Axis"))
 	case "FusedActivation", "FusedDense":
 		return keptIf(k == 0 && axis < input.Rank()-1)
 	case "FusedLayerNorm":
-		return keptIf(k == 0 && !slices.Contains(setting[compute.FusedLayerNormConfig](node, "Config").Axes, axis))
+		return keptIf(k == 0 && !slices.Contains(private.Setting[compute.FusedLayerNormConfig](node, "Config").Axes, axis))
 	case "FusedRoPE":
 		return keptIf(k == 0 && axis == 0)
 	case "FusedScaledDotProductAttention":
@@ -89,22 +91,22 @@ func outputAxis(node *graph.Node, k, axis int) int {
 	case "SplitNode":
 		return axis
 	case "ReduceWindow":
-		return keptIf(setting[[]int](node, "WindowDimensions")[axis] == 1)
+		return keptIf(private.Setting[[]int](node, "WindowDimensions")[axis] == 1)
 	case "ReduceSum", "ReduceMax", "ReduceMin":
 		if node.IsScalar() {
 			return lost
 		}
-		return slices.Index(others(input, setting[[]int](node, "Axes")), axis)
+		return slices.Index(others(input, private.Setting[[]int](node, "Axes")), axis)
 	case "Transpose":
-		return slices.Index(setting[[]int](node, "Permutation"), axis)
+		return slices.Index(private.Setting[[]int](node, "Permutation"), axis)
 	case "BroadcastInDim":
-		if to := setting[[]int](node, "BroadcastAxes")[axis]; dims(node)[to] == dims(input)[axis] {
+		if to := private.Setting[[]int](node, "BroadcastAxes")[axis]; dims(node)[to] == dims(input)[axis] {
 			return to
 		}
 		return lost
 	case "ConvGeneral":
-		axes := setting[compute.ConvolveAxesConfig](node, "Axes")
-		if k == 0 && axis == axes.InputBatch && setting[int](node, "BatchGroupCount") <= 1 {
+		axes := private.Setting[compute.ConvolveAxesConfig](node, "Axes")
+		if k == 0 && axis == axes.InputBatch && private.Setting[int](node, "BatchGroupCount") <= 1 {
 			return axes.OutputBatch
 		}
 		return lost
@@ -115,8 +117,8 @@ func outputAxis(node *graph.Node, k, axis int) int {
 		if k == 0 {
 			return lost
 		}
-		indexed := others(input, []int{setting[int](node, "IndexVectorAxis")})
-		return append(others(node, setting[[]int](node, "OffsetOutputAxes")), lost)[indexOr(indexed, axis)]
+		indexed := others(input, []int{private.Setting[int](node, "IndexVectorAxis")})
+		return append(others(node, private.Setting[[]int](node, "OffsetOutputAxes")), lost)[indexOr(indexed, axis)]
 	default:
 		return keptIf(slices.Contains(elementwise, name))
 	}
@@ -135,7 +137,7 @@ type side struct{ batch, contracting, cross, outputBatch, outputCross []int }
 
 func dotSide(node *graph.Node, k int) side {
 	prefix := [2]string{"Lhs", "Rhs"}[k]
-	s := side{batch: setting[[]int](node, prefix+"BatchAxes"), contracting: setting[[]int](node, prefix+"ContractingAxes")}
+	s := side{batch: private.Setting[[]int](node, prefix+"BatchAxes"), contracting: private.Setting[[]int](node, prefix+"ContractingAxes")}
 	s.cross = others(node.Inputs()[k], s.batch, s.contracting)
 	s.outputBatch, s.outputCross = span(0, len(s.batch)), span(len(s.batch), len(s.cross))
 	if k == 1 {

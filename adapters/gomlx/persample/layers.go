@@ -10,6 +10,9 @@ import (
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/ml/layers/activation"
 	"github.com/gomlx/gomlx/ml/nn"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+	"github.com/estune/estune/adapters/gomlx/internal/private"
 )
 
 func (u use) dot() share {
@@ -27,7 +30,7 @@ func (u use) matrix(weight, data side, delta, operand func() *graph.Node) share 
 	return outer(shape,
 		func() *graph.Node { return mergeAxes(operand(), data.batch, data.cross, data.contracting) },
 		func() *graph.Node {
-			return graph.ConvertDType(mergeAxes(delta(), data.outputBatch, data.outputCross, weight.outputCross), precise(w).DType())
+			return graph.ConvertDType(mergeAxes(delta(), data.outputBatch, data.outputCross, weight.outputCross), device.Precise(w).DType())
 		},
 	).rearranged(func(stack *graph.Node) *graph.Node {
 		return untransposeStack(reshapeStack(stack, sizes(w, order)...), order)
@@ -35,7 +38,7 @@ func (u use) matrix(weight, data side, delta, operand func() *graph.Node) share 
 }
 
 func (u use) dense() share {
-	config := setting[compute.DenseConfig](u.node, "Options")
+	config := private.Setting[compute.DenseConfig](u.node, "Options")
 	rows := span(0, u.node.Inputs()[0].Rank()-1)
 	delta := u.beforeActivation(config)
 	if u.k == 2 {
@@ -68,8 +71,8 @@ func (u use) beforeActivation(config compute.DenseConfig) share {
 }
 
 func (u use) layerNorm() share {
-	config := setting[compute.FusedLayerNormConfig](u.node, "Config")
-	isGain := u.k == 1 && hasOperand(u.node, "Gamma")
+	config := private.Setting[compute.FusedLayerNormConfig](u.node, "Config")
+	isGain := u.k == 1 && private.HasOperand(u.node, "Gamma")
 	return u.delta.mapped(func(d *graph.Node) *graph.Node {
 		if x, axes := u.operand(0), shifted(config.Axes); isGain && config.RMSNorm {
 			d = graph.Mul(d, nn.RMSNorm(x, nil, axes, config.Epsilon, 0, x.DType()))
@@ -82,8 +85,8 @@ func (u use) layerNorm() share {
 
 // convolution treats the kernel as a matrix that multiplies the input's patches.
 func (u use) convolution() share {
-	axes, kernel := setting[compute.ConvolveAxesConfig](u.node, "Axes"), u.input()
-	groups := max(1, setting[int](u.node, "ChannelGroupCount"))
+	axes, kernel := private.Setting[compute.ConvolveAxesConfig](u.node, "Axes"), u.input()
+	groups := max(1, private.Setting[int](u.node, "ChannelGroupCount"))
 	window, channels := sizes(kernel, axes.KernelSpatial), dims(kernel)[axes.KernelInputChannels]
 	shape := outerShape{
 		positions: u.node.Shape().Size() / dims(u.node)[axes.OutputChannels] / u.samples,
@@ -115,16 +118,16 @@ func (u use) patches(axes compute.ConvolveAxesConfig, window []int) []*graph.Nod
 	spatial := span(3, len(window))
 	padding := make([]compute.PadAxis, x.Rank())
 	for i, axis := range spatial {
-		ends := at(setting[[][2]int](u.node, "Paddings"), i, [2]int{})
-		padding[axis] = compute.PadAxis{Start: ends[0], End: ends[1], Interior: at(setting[[]int](u.node, "InputDilations"), i, 1) - 1}
+		ends := at(private.Setting[[][2]int](u.node, "Paddings"), i, [2]int{})
+		padding[axis] = compute.PadAxis{Start: ends[0], End: ends[1], Interior: at(private.Setting[[]int](u.node, "InputDilations"), i, 1) - 1}
 	}
 	x = graph.Pad(x, graph.ScalarZero(x.Graph(), x.DType()), padding...)
 	patches := make([]*graph.Node, product(window))
 	for entry := range patches {
 		ranges := slices.Repeat([]graph.SliceAxisSpec{graph.AxisRange()}, x.Rank())
 		for i, axis := range spatial {
-			start := entry / product(window[i+1:]) % window[i] * at(setting[[]int](u.node, "KernelDilations"), i, 1)
-			stride := at(setting[[]int](u.node, "Strides"), i, 1)
+			start := entry / product(window[i+1:]) % window[i] * at(private.Setting[[]int](u.node, "KernelDilations"), i, 1)
+			stride := at(private.Setting[[]int](u.node, "Strides"), i, 1)
 			ranges[axis] = graph.AxisRange(start, start+(dims(u.node)[axes.OutputSpatial[i]]-1)*stride+1).Stride(stride)
 		}
 		patches[entry] = graph.Slice(x, ranges...)
@@ -136,9 +139,9 @@ func (u use) patches(axes compute.ConvolveAxesConfig, window []int) []*graph.Nod
 func (u use) embedding() (share, bool) {
 	table, indices := u.input(), u.node.Inputs()[1]
 	last, rowAxes := indices.Rank()-1, span(indices.Rank()-1, table.Rank()-1)
-	if setting[int](u.node, "IndexVectorAxis") != last || dims(indices)[last] != 1 ||
-		!slices.Equal(setting[[]int](u.node, "StartIndexMap"), []int{0}) || !slices.Equal(setting[[]int](u.node, "OffsetOutputAxes"), rowAxes) ||
-		!slices.Equal(setting[[]int](u.node, "SliceSizes"), slices.Concat([]int{1}, dims(table)[1:])) {
+	if private.Setting[int](u.node, "IndexVectorAxis") != last || dims(indices)[last] != 1 ||
+		!slices.Equal(private.Setting[[]int](u.node, "StartIndexMap"), []int{0}) || !slices.Equal(private.Setting[[]int](u.node, "OffsetOutputAxes"), rowAxes) ||
+		!slices.Equal(private.Setting[[]int](u.node, "SliceSizes"), slices.Concat([]int{1}, dims(table)[1:])) {
 		return share{}, false
 	}
 	looked := func() (rows, delta *graph.Node) {

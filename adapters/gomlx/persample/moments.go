@@ -1,6 +1,10 @@
 package persample
 
-import "github.com/gomlx/gomlx/core/graph"
+import (
+	"github.com/gomlx/gomlx/core/graph"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+)
 
 // Gradients stacks the gᵢ of a weight along a new first axis. n is the size that the loss is a mean over.
 func (s *Split) Gradients(k, n int) *graph.Node {
@@ -66,7 +70,7 @@ func (s *Split) SecondMoment(k, n int, detail Detail) *graph.Node {
 		return moment
 	}
 	// The mean of (n·cᵢ + r)² is n·Σcᵢ² + r·(2g − r), as Σcᵢ = g − r.
-	rest := graph.Mul(r, graph.Sub(graph.MulScalar(precise(s.Gradient(k)), 2), r))
+	rest := graph.Mul(r, graph.Sub(graph.MulScalar(device.Precise(s.Gradient(k)), 2), r))
 	if detail == Summed {
 		rest = graph.ReduceAllSum(rest)
 	}

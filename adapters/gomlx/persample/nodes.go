@@ -1,27 +1,13 @@
 package persample
 
 import (
-	"reflect"
 	"slices"
 
-	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/gomlx/core/graph"
 )
 
 // op names a node's operation, such as "DotGeneral".
 func op(node *graph.Node) string { return node.Type().String() }
-
-// setting reads one of an operation's static settings, for which gomlx has no accessors. It panics if a release of
-// gomlx has moved it.
-func setting[T any](node *graph.Node, name string) T {
-	field := reflect.ValueOf(node).Elem().FieldByName("impl").Elem().FieldByName("inputs").Elem().Elem().FieldByName(name)
-	return *reflect.NewAt(field.Type(), field.Addr().UnsafePointer()).Interface().(*T)
-}
-
-// hasOperand reports whether an operation was given an optional input.
-func hasOperand(node *graph.Node, name string) bool {
-	return !reflect.ValueOf(node).Elem().FieldByName("impl").Elem().FieldByName("inputs").Elem().Elem().FieldByName(name).IsNil()
-}
 
 func dims(x *graph.Node) []int { return x.Shape().Dimensions }
 
@@ -59,14 +45,6 @@ func product(factors []int) int {
 		result *= factor
 	}
 	return result
-}
-
-// precise widens half precision, which cannot hold a sum of squares.
-func precise(x *graph.Node) *graph.Node {
-	if x.DType() == dtypes.Float16 || x.DType() == dtypes.BFloat16 {
-		return graph.ConvertDType(x, dtypes.Float32)
-	}
-	return x
 }
 
 // A stack has the samples on its first axis, and one sample's tensor after it. The functions below number axes as

@@ -13,6 +13,8 @@ import (
 	"github.com/gomlx/gomlx/core/autodiff"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/support/exceptions"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
 )
 
 // Split divides the gradient of a batch's loss among its n samples, as Σcᵢ + r. The term r is that of a regulariser,
@@ -58,7 +60,7 @@ func (s *Split) analyse(batch []*graph.Node) (err error) {
 		// An axis of one cannot be followed, and need not be.
 		s.trace = &trace{samples: 1}
 		for k, weight := range s.weights {
-			s.shares[weight] = []share{{stack: func() *graph.Node { return graph.InsertAxes(precise(s.Gradient(k)), 0) }}}
+			s.shares[weight] = []share{{stack: func() *graph.Node { return graph.InsertAxes(device.Precise(s.Gradient(k)), 0) }}}
 		}
 		return nil
 	}
@@ -108,7 +110,7 @@ func (s *Split) meeting(node *graph.Node, k int) use {
 	}
 }
 
-func stackOfOne(x *graph.Node) *graph.Node { return graph.InsertAxes(precise(x), 0) }
+func stackOfOne(x *graph.Node) *graph.Node { return graph.InsertAxes(device.Precise(x), 0) }
 
 // descend takes a share down to the weights.
 func (s *Split) descend(u use) error {
@@ -161,7 +163,7 @@ func (s *Split) regulariser(k int) *graph.Node {
 		}
 		s.common = autodiff.Gradient(total, s.weights...)
 	}
-	return precise(s.common[k])
+	return device.Precise(s.common[k])
 }
 
 // share is the cᵢ of a weight.
@@ -172,7 +174,7 @@ func (s *Split) share(k int) share {
 		return shares[0]
 	}
 	return share{stack: func() *graph.Node {
-		sum := graph.BroadcastPrefix(graph.ZerosLike(precise(weight)), s.samples)
+		sum := graph.BroadcastPrefix(graph.ZerosLike(device.Precise(weight)), s.samples)
 		for _, one := range shares {
 			sum = graph.Add(sum, one.stack())
 		}

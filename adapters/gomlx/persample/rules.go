@@ -6,6 +6,9 @@ import (
 	"github.com/gomlx/compute"
 	"github.com/gomlx/gomlx/core/autodiff"
 	"github.com/gomlx/gomlx/core/graph"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+	"github.com/estune/estune/adapters/gomlx/internal/private"
 )
 
 // use is a node whose input k is shared by all samples.
@@ -33,7 +36,7 @@ func (u use) pull() (share, bool) {
 	case "Add", "Sub", "Mul", "Div", "Where":
 		return u.arithmetic(), true
 	case "BroadcastInDim":
-		kept := setting[[]int](u.node, "BroadcastAxes")
+		kept := private.Setting[[]int](u.node, "BroadcastAxes")
 		return u.delta.mapped(func(d *graph.Node) *graph.Node {
 			summed := others(u.node, kept)
 			for axis, to := range kept {
@@ -66,7 +69,7 @@ func (u use) arithmetic() share {
 	return u.delta.mapped(func(d *graph.Node) *graph.Node {
 		operand := func(k int) *graph.Node {
 			if x := u.node.Inputs()[k]; x.IsScalar() {
-				return precise(x)
+				return device.Precise(x)
 			}
 			return u.operand(k)
 		}
@@ -101,14 +104,14 @@ func (u use) ofWeights() (share, bool) {
 	node, input := u.node, u.input()
 	switch name := op(node); {
 	case name == "Identity" || name == "ConvertDType":
-		return u.delta.rearranged(func(d *graph.Node) *graph.Node { return graph.ConvertDType(d, precise(input).DType()) }), true
+		return u.delta.rearranged(func(d *graph.Node) *graph.Node { return graph.ConvertDType(d, device.Precise(input).DType()) }), true
 	case name == "Reshape":
 		return u.delta.rearranged(func(d *graph.Node) *graph.Node { return reshapeStack(d, dims(input)...) }), true
 	case name == "Transpose":
-		order := setting[[]int](node, "Permutation")
+		order := private.Setting[[]int](node, "Permutation")
 		return u.delta.rearranged(func(d *graph.Node) *graph.Node { return untransposeStack(d, order) }), true
 	case name == "Slice":
-		starts, strides := setting[[]int](node, "Starts"), setting[[]int](node, "Strides")
+		starts, strides := private.Setting[[]int](node, "Starts"), private.Setting[[]int](node, "Strides")
 		padding := make([]compute.PadAxis, 1+input.Rank())
 		for axis, start := range starts {
 			stride := at(strides, axis, 1)
@@ -118,7 +121,7 @@ func (u use) ofWeights() (share, bool) {
 			return graph.Pad(d, graph.ScalarZero(d.Graph(), d.DType()), padding...)
 		}), true
 	case name == "Concatenate":
-		axis, start := setting[int](node, "Axis"), 0
+		axis, start := private.Setting[int](node, "Axis"), 0
 		for _, earlier := range node.Inputs()[:u.k] {
 			start += dims(earlier)[axis]
 		}
@@ -128,7 +131,7 @@ func (u use) ofWeights() (share, bool) {
 	case slices.Contains(unary, name):
 		return u.delta.mapped(func(d *graph.Node) *graph.Node {
 			slope := autodiff.Gradient(graph.ReduceAllSum(node), input)[0]
-			return graph.Mul(d, graph.InsertAxes(precise(slope), 0))
+			return graph.Mul(d, graph.InsertAxes(device.Precise(slope), 0))
 		}), true
 	}
 	return share{}, false

@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/gomlx/gomlx/core/graph"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
 )
 
 // trace follows the samples through the graph of a loss.
@@ -181,7 +183,7 @@ func (t *trace) claimInputs(node *graph.Node) error {
 
 // stackOf splits a tensor into a stack, by the place of its samples.
 func (t *trace) stackOf(x *graph.Node, at place) *graph.Node {
-	x = precise(x)
+	x = device.Precise(x)
 	each := slices.Clone(dims(x))
 	each[at.axis] /= t.samples
 	if before := product(each[:at.axis]) * at.outer; before > 1 {

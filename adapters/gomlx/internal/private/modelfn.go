@@ -1,4 +1,4 @@
-package gomlx
+package private
 
 import (
 	"reflect"
@@ -8,8 +8,8 @@ import (
 	"github.com/gomlx/gomlx/ml/train"
 )
 
-// canonical converts any of the signatures that train.NewTrainer takes. gomlx does not export its own conversion.
-func canonical[M train.ModelFnCompatible](modelFn M) train.ModelFn {
+// ModelFn converts any of the signatures that train.NewTrainer takes. gomlx does not export its own conversion.
+func ModelFn[M train.ModelFnCompatible](modelFn M) train.ModelFn {
 	fn := reflect.ValueOf(modelFn)
 	return func(scope *model.Scope, spec any, inputs []*graph.Node) (predictions []*graph.Node) {
 		args, next := []reflect.Value{reflect.ValueOf(scope)}, 0

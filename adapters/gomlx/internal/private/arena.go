@@ -1,7 +1,6 @@
-package gomlx
+package private
 
 import (
-	"reflect"
 	"sync"
 	"sync/atomic"
 
@@ -16,29 +15,17 @@ const (
 
 var arenaMutex sync.Mutex
 
-// keepArena works round a leak in gomlx's go backend (compute v0.1.45), and leaves other backends alone.
+// KeepArena works round a leak in gomlx's go backend (compute v0.1.45).
 //
 // When that backend falls idle, it drops the chunks of its activation arena that the last execution did not use, and
 // its munmap of them fails. So a small graph between two large ones leaks nearly all of the large one's memory: 500 MB a
 // step for ResNet-18. With one more execution on its count it never falls idle, and reuses the chunks.
-func keepArena(backend compute.Backend) {
-	settings := reflect.Indirect(reflect.ValueOf(backend))
-	if settings.Kind() != reflect.Struct {
-		return
-	}
-	count, mode := settings.FieldByName("NumLiveExecutions"), settings.FieldByName("OpsExecutionType")
-	if !count.CanAddr() || !mode.CanSet() {
-		return
-	}
-	live, ok := count.Addr().Interface().(*atomic.Int32)
-	if !ok {
-		return
-	}
+func KeepArena(goBackend compute.Backend) {
 	arenaMutex.Lock()
 	defer arenaMutex.Unlock()
-	if mode.Int() == opsDynamic {
+	if mode := field(goBackend, "OpsExecutionType"); mode.Int() == opsDynamic {
 		// This mode is parallel only while it counts a single execution.
 		mode.SetInt(opsParallel)
 	}
-	live.Add(1)
+	at[atomic.Int32](goBackend, "NumLiveExecutions").Add(1)
 }

@@ -1,0 +1,165 @@
+// Package device runs the small graphs that the adapter adds to the trainer's. None holds the model, so a change in what
+// is measured compiles quickly.
+//
+// Like gomlx's graph code, it and the packages that use it panic with an error, which package pipeline catches.
+package device
+
+import (
+	"fmt"
+
+	"github.com/gomlx/compute"
+	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/core/tensors"
+	"github.com/gomlx/gomlx/ml/model"
+)
+
+// Scope holds all that the adapter keeps in the store.
+const Scope = "/estune"
+
+// Device is a backend and a store, with the graphs that have been compiled for them.
+type Device struct {
+	Backend compute.Backend
+	Store   *model.Store
+	// Assignment is that of the trainer's graphs.
+	Assignment []compute.DeviceNum
+	execs      map[key]*model.Exec
+}
+
+type key struct {
+	name    string
+	variant any
+}
+
+// Run runs a graph, which is built the first time. The name and the variant, any comparable value, must tell apart all
+// that it depends on besides the shapes of its arguments.
+func (d *Device) Run(name string, variant any, args []any, build func(g *graph.Graph, args []*graph.Node) []*graph.Node) []*tensors.Tensor {
+	exec := d.execs[key{name, variant}]
+	if exec == nil {
+		exec = Check(model.NewExecCanonical(d.Backend, d.Store,
+			func(_ *model.Scope, g *graph.Graph, args []*graph.Node) []*graph.Node { return build(g, args) }, -1, -1, false, true, true))
+		exec.WithName("estune " + name).SetMaxCache(-1).SetNodeLogger(nil)
+		if d.Assignment != nil {
+			exec.WithDeviceAssignment(d.Assignment)
+		}
+		if d.execs == nil {
+			d.execs = map[key]*model.Exec{}
+		}
+		d.execs[key{name, variant}] = exec
+	}
+	results, err := exec.Call(args...)
+	if err != nil {
+		panic(fmt.Errorf("%s: %w", name, err))
+	}
+	return results
+}
+
+// Reset frees the graphs.
+func (d *Device) Reset() {
+	for _, exec := range d.execs {
+		exec.Finalize()
+	}
+	d.execs = nil
+}
+
+// Donate appends the tensors as arguments whose memory the graph may reuse. They cannot be used afterwards.
+func (d *Device) Donate(args []any, values ...*tensors.Tensor) []any {
+	var device compute.DeviceNum
+	if len(d.Assignment) > 0 {
+		device = d.Assignment[0]
+	}
+	for _, value := range values {
+		args = append(args, Check(graph.DonateTensorBuffer(value, d.Backend, device)))
+	}
+	return args
+}
+
+// Lend makes arguments of tensors that the graph only reads.
+func Lend(values ...*tensors.Tensor) []any {
+	args := make([]any, len(values))
+	for i, value := range values {
+		args[i] = value
+	}
+	return args
+}
+
+// Recycle frees large tensors. The go backend reuses a buffer only if it is given to a graph, and else leaves it to the
+// garbage collector, which lets the heap double.
+func (d *Device) Recycle(values []*tensors.Tensor) {
+	if len(values) == 0 || !IsGo(d.Backend) {
+		Free(values...)
+		return
+	}
+	d.Run("recycling", nil, d.Donate(nil, values...), func(g *graph.Graph, _ []*graph.Node) []*graph.Node {
+		return []*graph.Node{graph.Const(g, false)}
+	})
+}
+
+// Copy copies variables on the device. The variant tells their lists apart.
+func (d *Device) Copy(variant any, variables []*model.Variable) []*tensors.Tensor {
+	return d.Run("copying", variant, nil, func(g *graph.Graph, _ []*graph.Node) (values []*graph.Node) {
+		for _, v := range variables {
+			values = append(values, graph.Identity(v.NodeValue(g)))
+		}
+		return values
+	})
+}
+
+// Own finds one of the adapter's variables, or creates it as a scalar.
+func (d *Device) Own(path string, dtype dtypes.DType, initial float64) *model.Variable {
+	v := d.Store.GetVariable(path)
+	if v == nil {
+		v = d.Store.VariableWithValue(path, shapes.CastAsDType(initial, dtype))
+	}
+	// gomlx loads every variable as trainable.
+	return v.SetTrainable(false)
+}
+
+// IsGo reports whether the backend is gomlx's pure Go one.
+func IsGo(backend compute.Backend) bool { return backend.String() == "go" }
+
+// Must panics with an error.
+func Must(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+// Check is Must for a call that has a result.
+func Check[T any](result T, err error) T {
+	Must(err)
+	return result
+}
+
+// Free frees tensors.
+func Free(values ...*tensors.Tensor) {
+	for _, value := range values {
+		Must(value.FinalizeAll())
+	}
+}
+
+// Scalar reads a tensor of one number.
+func Scalar(t *tensors.Tensor) float64 { return shapes.ConvertTo[float64](t.Value()) }
+
+// Read moves a tensor of float32 or float64 to the host.
+func Read(t *tensors.Tensor) []float64 {
+	defer Free(t)
+	if t.DType() == dtypes.Float64 {
+		return tensors.MustCopyFlatData[float64](t)
+	}
+	values := make([]float64, t.Size())
+	tensors.MustConstFlatData(t, func(flat []float32) {
+		for i, value := range flat {
+			values[i] = float64(value)
+		}
+	})
+	return values
+}
+
+// Swap exchanges the values of two variables.
+func Swap(a, b *model.Variable) {
+	first, second := a.MustValue(), b.MustValue()
+	Must(a.SetValuePreservingOld(second))
+	Must(b.SetValuePreservingOld(first))
+}

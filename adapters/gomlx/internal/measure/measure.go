@@ -1,0 +1,171 @@
+// Package measure reduces an update to the few numbers of a chain.Observation, on the device.
+package measure
+
+import (
+	"math"
+	"slices"
+
+	"github.com/gomlx/gomlx/core/graph"
+
+	"github.com/estune/estune/adapters/gomlx/internal/accumulate"
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+	"github.com/estune/estune/adapters/gomlx/internal/update"
+	"github.com/estune/estune/adapters/gomlx/internal/weights"
+	"github.com/estune/estune/pkg/chain"
+)
+
+// The entries of the vector that leaves the device. Any sample follows them.
+const (
+	ownRate = iota
+	gradNormSq
+	metricGradNormSq
+	distanceSq
+	weightNormSq
+	squaresSum
+	curvature
+	stepNormSq
+	cross
+	differenceSq
+	numSums
+)
+
+// wanted selects what is measured besides ‖g‖².
+type wanted struct {
+	metric, distance, weights, squares, probe bool
+	sampled                                   *weights.Set
+}
+
+// Meter measures in one optimizer's metric.
+type Meter struct {
+	Device    *device.Device
+	Optimizer *update.Optimizer
+}
+
+// Observe measures as much as is asked. All holds every weight that has been trained.
+func (m Meter) Observe(u *accumulate.Update, asked chain.Measure, all *weights.Set) chain.Observation {
+	form, last := m.Optimizer.Form, &u.Last
+	want := wanted{
+		distance: asked.Has(chain.MeasureDistance), weights: asked.Has(chain.MeasureWeights),
+		probe: u.Probing, squares: last.Squares != nil || u.Parts > 1 && form.Preconditioned,
+	}
+	want.metric = form.Preconditioned && (want != wanted{} || asked.Has(chain.MeasureMetric))
+
+	// The sums of a single pass are all that most steps need.
+	isOnePass, sample, sampled := u.Parts == 1 && last.Set != nil && !last.Empty, last.Sample, u.Weights.Set
+	if form.Measured {
+		// The sample must stay the same from one task to the next.
+		if sampled = sampled.Union(all.Where(func(w *weights.Weight) bool { return w.Trainable })); !isOnePass || sampled != last.Set {
+			want.sampled = sampled
+		}
+	}
+	sums := []float64{ownRate: last.OwnRate, gradNormSq: last.NormSq}
+	if !isOnePass || want != (wanted{}) {
+		if sums = m.sum(u.Weights.Set, want); want.sampled != nil {
+			sample = sums[numSums:]
+		}
+	}
+	known := func(isWanted bool, entry int) (value chain.Value) {
+		if isWanted {
+			value = chain.Known(sums[entry])
+		}
+		return value
+	}
+
+	o := chain.Observation{
+		Loss: u.LossSum / float64(u.Samples), BatchSize: u.Samples, NonFinite: u.NonFinite, Population: u.Population,
+		Optimizer: form, OwnStepSize: chain.Known(sums[ownRate]), GradNormSq: sums[gradNormSq],
+		MetricGradNormSq: known(want.metric, metricGradNormSq),
+		DistanceSq:       known(want.distance, distanceSq), WeightNormSq: known(want.weights, weightNormSq),
+	}
+	if form.Measured {
+		o.Raw = chain.Raw{Size: int64(sampled.Size), Weights: sample[:len(sample)/2], Grad: sample[len(sample)/2:]}
+	}
+	if want.probe {
+		o.Probe = chain.Probe{
+			Curvature: sums[curvature], StepNormSq: sums[stepNormSq], Cross: chain.Known(sums[cross]), DifferenceSq: chain.Known(sums[differenceSq]),
+		}
+	}
+	if u.Compared == u.Samples {
+		if o.KeptLoss = chain.Known(u.KeptLossSum / float64(u.Samples)); u.NonFinite {
+			o.Loss = math.Inf(1)
+		}
+	}
+	// A resumed update lacks the rows of the batches before the checkpoint.
+	if last.Samples.Gradients && (last.Draw.Inclusion != nil || len(u.SampleGrads) == u.Samples) {
+		o.SampleGrads = u.SampleGrads
+	}
+	describeNoise(&o, u, known(want.squares, squaresSum))
+	return o
+}
+
+func describeNoise(o *chain.Observation, u *accumulate.Update, squares chain.Value) {
+	switch last := &u.Last; {
+	case u.Parts > 1:
+		o.Parts, o.PartNormSq = u.Parts, chain.Known(squares.Or(u.NormSqSum)*u.Share())
+	case last.Samples.Noise && last.Empty:
+		// An empty batch's estimate is zero, and the mean is right only with it.
+		o.GradVariance = chain.Known(0)
+	case last.Samples.Variance:
+		o.GradVariance = squares
+	case last.Samples.Noise:
+		o.Parts, o.PartNormSq, o.Population = last.Draw.Size, chain.Known(max(0, squares.Or(0))), last.Draw.Population
+	}
+}
+
+func (m Meter) sum(set *weights.Set, want wanted) []float64 {
+	if (want.distance || want.weights || want.probe) && !device.IsGo(m.Device.Backend) {
+		// XLA takes longer to compile one more choice than to add these up for a whole run.
+		want.distance, want.weights = true, want.weights || !want.probe
+	}
+	return device.Read(m.Device.Run("measuring", [2]any{set, want}, nil, func(g *graph.Graph, _ []*graph.Node) (sums []*graph.Node) {
+		terms := [numSums][]*graph.Node{ownRate: {m.Optimizer.OwnRate(g)}}
+		for _, w := range set.Weights {
+			m.sumsGraph(g, w, want, func(entry int, x *graph.Node) { terms[entry] = append(terms[entry], x) })
+		}
+		for _, ofEntry := range terms {
+			sums = append(sums, device.Sum(g, ofEntry))
+		}
+		if want.sampled != nil {
+			sums = append(sums, want.sampled.Sample(g, func(i int) *graph.Node {
+				if w := want.sampled.Weights[i]; slices.Contains(set.Weights, w) {
+					return w.Slots[weights.Gradient].NodeValue(g)
+				}
+				return nil
+			})...)
+		}
+		return []*graph.Node{device.Pack(sums...)}
+	})[0])
+}
+
+// sumsGraph adds one weight's terms.
+func (m Meter) sumsGraph(g *graph.Graph, w *weights.Weight, want wanted, add func(entry int, x *graph.Node)) {
+	x, grad, dot := device.Precise(w.NodeValue(g)), w.Node(weights.Gradient, g), device.Dot
+	// Gradients are measured over the preconditioner, and distances times it.
+	over := func(v *graph.Node) *graph.Node { return v }
+	times := over
+	add(gradNormSq, dot(grad, grad))
+	if want.metric {
+		p := m.Optimizer.Preconditioner(w, grad)
+		over = func(v *graph.Node) *graph.Node { return graph.Div(v, p) }
+		times = func(v *graph.Node) *graph.Node { return graph.Mul(v, p) }
+		add(metricGradNormSq, dot(grad, over(grad)))
+	}
+	if want.distance {
+		moved := graph.Sub(x, w.Node(weights.Origin, g))
+		add(distanceSq, dot(moved, times(moved)))
+	}
+	if want.weights {
+		add(weightNormSq, dot(x, times(x)))
+	}
+	if want.squares {
+		add(squaresSum, device.Total(over(w.Node(weights.Squares, g))))
+	}
+	if want.probe {
+		step, earlier, last := graph.Sub(x, w.Node(weights.Previous, g)), w.Node(weights.Probed, g), w.Node(weights.PreviousGradient, g)
+		difference := graph.Sub(last, earlier)
+		add(curvature, dot(graph.Sub(grad, earlier), step))
+		add(stepNormSq, dot(step, times(step)))
+		add(cross, dot(last, over(earlier)))
+		add(differenceSq, dot(difference, over(difference)))
+	}
+}

@@ -1,0 +1,173 @@
+// Package update runs the program's own optimizer at the decided rate.
+package update
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gomlx/compute/dtypes"
+	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/ml/model"
+	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/optimizer"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+	"github.com/estune/estune/adapters/gomlx/internal/private"
+	"github.com/estune/estune/adapters/gomlx/internal/weights"
+	"github.com/estune/estune/pkg/chain"
+)
+
+// Optimizer is the program's optimizer, and what is known of it.
+type Optimizer struct {
+	optimizer.Interface
+	// Form is how the chain is to see it.
+	Form chain.Optimizer
+	// State holds the paths of the variables that updates change, besides the weights.
+	State []string
+
+	device *device.Device
+	// decays says that the program's own rate falls as 1/√step, which Interface leaves out.
+	decays    bool
+	adam      *private.Adam
+	lossDType dtypes.DType
+	// hooksSetRate has an entry for each kind of update that has been prepared.
+	hooksSetRate map[kind]bool
+}
+
+// kind is all that an update's graph depends on.
+type kind struct {
+	set   *weights.Set
+	hooks string
+}
+
+// New knows the forms of gomlx's SGD and Adam. Any other optimizer has the given one.
+func New(on *device.Device, opt optimizer.Interface, form chain.Optimizer) *Optimizer {
+	o := &Optimizer{Interface: opt, Form: form, device: on, adam: private.AdamOf(opt), hooksSetRate: map[kind]bool{}}
+	if sgd, ok := opt.(*optimizer.SGDConfig); ok {
+		steady := *sgd
+		o.Interface, o.Form, o.decays = steady.WithDecay(false), chain.Optimizer{}, private.Decays(sgd)
+	} else if o.adam != nil {
+		if o.Form = (chain.Optimizer{Preconditioned: true}); !o.adam.RMSProp {
+			o.Form.Momentum, o.Form.Dampening = o.adam.Beta1, o.adam.Beta1
+		}
+	}
+	return o
+}
+
+// Reset forgets what was prepared, as the optimizer's parameters may have changed.
+func (o *Optimizer) Reset() { clear(o.hooksSetRate) }
+
+// Hooks are a model's train.AddPerStepUpdateGraphFn functions, by their scopes.
+type Hooks struct {
+	scopes []string
+	fns    []train.ModelGraphFn
+	key    string
+}
+
+// Defer takes the optimizer's place in the trainer's graph. It returns the program's own rate, and the hooks that the
+// trainer would run next: they must wait for the update.
+func (o *Optimizer) Defer(set *weights.Set, loss *graph.Node) (ownRate *graph.Node, hooks Hooks) {
+	store, g := o.device.Store, loss.Graph()
+	for param := range store.IterGraphParams(g) {
+		if fn, ok := param.Value.(train.ModelGraphFn); ok && param.Key == train.TrainerPerStepUpdateGraphFnParamKey {
+			hooks = Hooks{append(hooks.scopes, param.Scope), append(hooks.fns, fn), hooks.key + param.Scope + "\n"}
+		}
+	}
+	for _, scope := range hooks.scopes {
+		store.Scope(scope).SetGraphParam(g, train.TrainerPerStepUpdateGraphFnParamKey, nil)
+	}
+	o.lossDType = loss.DType()
+	o.Prepare(set, hooks)
+	return o.ownRateGraph(g), hooks
+}
+
+var errBuilt = errors.New("the update has been built")
+
+// Prepare builds, once, an update that is never run. That creates the optimizer's variables, shows which they are, and
+// shows whether the optimizer follows the learning rate variable.
+func (o *Optimizer) Prepare(set *weights.Set, hooks Hooks) {
+	if _, ok := o.hooksSetRate[kind{set, hooks.key}]; ok {
+		return
+	}
+	if o.lossDType == dtypes.InvalidDType {
+		// A resumed update is being made before any batch.
+		o.lossDType = o.ownRate().DType()
+	}
+	exec := model.MustNewExec(o.device.Backend, o.device.Store, func(scope *model.Scope, g *graph.Graph) {
+		var gradients []*graph.Node
+		for _, w := range set.Weights {
+			gradients = append(gradients, graph.OnePlus(w.NodeValue(g)))
+		}
+		o.stepGraph(set, gradients, graph.ScalarOne(g, o.lossDType))
+		rate := o.device.Store.GetVariable(ratePath)
+		if rate == nil || rate.ChangedInGraph(g) || slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool {
+			return w.ChangedInGraph(g) && !device.DependsOn(w.NodeValue(g), rate.NodeValue(g))
+		}) {
+			panic(fmt.Errorf("estune: the optimizer %T does not follow the learning rate variable: every weight's update must be "+
+				"proportional to the optimizer.LearningRateVar of the root scope, and a schedule that sets it belongs in the model", o.Interface))
+		}
+		hooks.run(g)
+		o.hooksSetRate[kind{set, hooks.key}] = rate.ChangedInGraph(g)
+		for v := range device.Changed(g) {
+			if v != rate && v != optimizer.GetGlobalStepVar(scope) && !slices.Contains(set.Paths, v.Path()) && !slices.Contains(o.State, v.Path()) {
+				o.State = append(o.State, v.Path())
+			}
+		}
+		// This spares compiling it.
+		panic(errBuilt)
+	})
+	defer exec.Finalize()
+	if _, err := exec.Compile(); !errors.Is(err, errBuilt) {
+		panic(err)
+	}
+}
+
+// Apply makes a prepared update. The gradients are tensors, or donated buffers.
+func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, rate, loss float64) {
+	rateVar := o.device.Store.GetVariable(ratePath)
+	args := append(gradients, shapes.CastAsDType(rate, rateVar.DType()))
+	if o.Form.Measured {
+		// Only such an optimizer may read the loss.
+		args = append(args, shapes.CastAsDType(loss, o.lossDType))
+	}
+	o.device.Run("updating", kind{set, hooks.key}, args, func(g *graph.Graph, args []*graph.Node) []*graph.Node {
+		stepVar := optimizer.GetGlobalStepVar(o.device.Store)
+		programRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
+		rateVar.SetNodeValue(args[len(set.Weights)])
+		// The optimizer will count this step, which has been counted already.
+		stepVar.SetNodeValue(graph.MaxScalar(graph.AddScalar(globalStep, -1), 0))
+		o.stepGraph(set, args, graph.ConvertDType(args[len(args)-1], o.lossDType))
+		stepVar.SetNodeValue(globalStep)
+		if o.hooksSetRate[kind{set, hooks.key}] {
+			// They are the program's own schedule.
+			rateVar.SetNodeValue(programRate)
+		} else {
+			defer rateVar.SetNodeValue(programRate)
+		}
+		hooks.run(g)
+		return nil
+	})
+}
+
+// stepGraph hands the optimizer a loss that has the given value and gradients. Plain gomlx calls UpdateGraph too: not
+// every optimizer has UpdateGraphWithGradients, and one that embeds another may have changed only the first.
+func (o *Optimizer) stepGraph(set *weights.Set, gradients []*graph.Node, loss *graph.Node) {
+	g, scope := loss.Graph(), o.device.Store.RootScope()
+	scope.SetTraining(g, true)
+	for i, w := range set.Weights {
+		// Another task's graph may have frozen it since.
+		defer w.SetTrainable(w.Trainable)
+		x := graph.IdentityWithCustomGradient(w.SetTrainable(true).NodeValue(g), func(_, _ *graph.Node) *graph.Node { return gradients[i] })
+		sum := device.As(graph.ReduceAllSum(x), loss)
+		loss = graph.Add(loss, graph.Sub(sum, graph.StopGradient(sum)))
+	}
+	o.UpdateGraph(scope, g, loss)
+}
+
+func (h Hooks) run(g *graph.Graph) {
+	for i, fn := range h.fns {
+		fn(model.GetStore(g).Scope(h.scopes[i]), g)
+	}
+}
