@@ -295,6 +295,7 @@ func optimizers() map[string]func() optimizer.Interface {
 		"measured": func() optimizer.Interface {
 			return unknown(optimizer.Adam().LearningRate(0.01).Done())
 		},
-		"adamw": func() optimizer.Interface { return optimizer.Adam().LearningRate(0.01).WeightDecay(0.01).Done() },
+		"adagrad": func() optimizer.Interface { return written{0.1, adagrad} },
+		"adamw":   func() optimizer.Interface { return optimizer.Adam().LearningRate(0.01).WeightDecay(0.01).Done() },
 	}
 }

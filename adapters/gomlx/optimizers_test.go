@@ -139,16 +139,13 @@ func TestEveryOptimizerInEveryMode(t *testing.T) {
 		"muon+adamw": {0.01, func(rate float64) optimizer.Interface { return pair{written{rate, muon}, adamW(rate)} }},
 	} {
 		t.Run(name, func(t *testing.T) {
-			for _, f := range []float64{0.1, 0.3, 1, 3, 10} { //SWEEP
-				p := train.NewTrainer(backend, newStore(), deep, loss.MeanSquaredError, c.with(c.rate*f), nil, nil) //SWEEP
-				train.NewLoop(p).RunSteps(curved, steps)                                                            //SWEEP
-				t.Log(c.rate*f, heldOutLoss(t, p))                                                                  //SWEEP
-			} //SWEEP
+			t.Parallel()
 			plain := train.NewTrainer(backend, newStore(), deep, loss.MeanSquaredError, c.with(c.rate), nil, nil)
 			_, err := train.NewLoop(plain).RunSteps(curved, steps)
 			check(t, err)
 			byHand := heldOutLoss(t, plain)
-			for mode, most := range map[recipe.Mode]float64{recipe.Monitor: 1, recipe.Auto: 1.5, recipe.Guard: 3} {
+			// A network that has not survived ends at the target's variance, which is 3.4.
+			for mode, most := range map[recipe.Mode]float64{recipe.Monitor: byHand, recipe.Auto: 1.5 * byHand, recipe.Guard: 3.4 / 10} {
 				rate := c.rate
 				if mode != recipe.Monitor {
 					rate *= 1000
@@ -159,7 +156,7 @@ func TestEveryOptimizerInEveryMode(t *testing.T) {
 				check(t, trainer.Chain().Err())
 				got, limit := heldOutLoss(t, trainer.Trainer), trainer.Chain().Last().Signals.Number(signals.StepCap)
 				t.Logf("%s: the loss is %.3g against %.3g, and the cap %.3g", mode, got, byHand, limit.Or(0))
-				if !(got <= most*byHand) || !(limit.Or(0) > 0) {
+				if !(got <= most) || !(limit.Or(0) > 0) {
 					t.Errorf("%s mode falls short", mode)
 				}
 				if mode == recipe.Monitor {

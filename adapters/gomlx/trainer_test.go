@@ -43,6 +43,9 @@ func TestDefaultChainTrainsWithoutARate(t *testing.T) {
 func TestMonitorModeChangesNoBit(t *testing.T) {
 	for name, opt := range optimizers() {
 		for _, accumulate := range []int{1, 3} {
+			if _, ok := opt().(gradientOptimizer); !ok && accumulate > 1 {
+				continue // Plain gomlx cannot do this.
+			}
 			t.Run(name, func(t *testing.T) {
 				plain := train.NewTrainer(backend, newStore(), network, loss.MeanSquaredError, opt(), nil, nil)
 				seen := &record{}
