@@ -3,6 +3,7 @@
 python overhead.py small       whole runs of two MLPs, a CNN and a transformer (needs prodigyopt)
 python overhead.py resnet      ResNet-18: each kind of step, weighted by how often a 40-epoch run asks for it
 python overhead.py resnet --steps 15640 --batch 128 --device cuda      the whole run
+python overhead.py measured    an optimizer whose update estune knows, beside a subclass whose update it measures
 python overhead.py memory      ResNet-18's peak memory (Linux)
 """
 
@@ -47,6 +48,11 @@ def resnet18() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 100))
 
 
+def deep_transformer() -> nn.Module:
+    """It has 100 tensors."""
+    return transformer(8)
+
+
 def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
     return alone(lambda: _trainer(model, optimizer, variant, steps, size))
 
@@ -56,7 +62,9 @@ def _trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: i
         opt = importlib.import_module("prodigyopt").Prodigy(model.parameters())
     else:
         opt = OPTIMIZERS[optimizer](model.parameters())
-    if variant in ("estune", "closure"):
+    if variant == "measured":
+        opt.__class__ = type("Subclass", (type(opt),), {})
+    if variant in ("estune", "closure", "measured"):
         opt = estune.torch.wrap(opt, total_steps=steps, batch_size=size)
 
     def step(x: Tensor, y: Tensor) -> None:
@@ -147,7 +155,7 @@ def memory() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["small", "resnet", "memory"])
+    parser.add_argument("what", choices=["small", "resnet", "measured", "memory"])
     parser.add_argument("--steps", type=int)
     parser.add_argument("--model", choices=SMALL, help="time only this small model")
     parser.add_argument("--optimizer", choices=OPTIMIZERS, nargs="+", default=list(OPTIMIZERS))
@@ -169,6 +177,9 @@ if __name__ == "__main__":
     elif args.what == "small":
         for model in (SMALL[name] for name in SMALL if args.model in (None, name)):
             whole_runs(model, ["plain", "estune", "closure", "prodigy"], args.steps or 2000, (1, 28, 28))
+    elif args.what == "measured":
+        for model in mlp, deep_transformer:
+            whole_runs(model, ["plain", "estune", "measured"], args.steps or 2000, (1, 28, 28))
     elif args.steps:
         whole_runs(resnet18, ["plain", "estune"], args.steps, (3, 32, 32))
     else:

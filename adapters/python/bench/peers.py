@@ -129,6 +129,9 @@ def main() -> None:
     torch.set_num_threads(1)
     with (arguments.folder / "results.jsonl").open("a") as results:
         for task in map(Task, paths):
+            if (optimizer := task.spec["optimizer"]) not in (*MOMENTUM, "adamw"):
+                print(f"skipped {task.spec['name']}: the peers have no form of {optimizer}", flush=True)
+                continue
             for method in arguments.methods:
                 for seed in range(task.spec["seeds"]):
                     line = {

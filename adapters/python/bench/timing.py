@@ -43,9 +43,9 @@ def deep_cnn() -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
 
 
-def transformer() -> nn.Module:
-    """Seven patches and 52 small tensors."""
-    blocks = (nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(4))
+def transformer(depth: int = 4) -> nn.Module:
+    """Seven patches, and 12 small tensors a block."""
+    blocks = (nn.TransformerEncoderLayer(32, 2, 64, batch_first=True) for _ in range(depth))
     patches = nn.Flatten(), nn.Unflatten(1, (7, 112)), nn.Linear(112, 32)
     return nn.Sequential(*patches, *blocks, nn.Flatten(), nn.Linear(224, 10))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from support import Wire, batch, flat, smooth, tuned
+from support import Wire, batch, flat, one_step, smooth, tuned
 from torch.nn.functional import mse_loss
 
 from estune import PipeError
@@ -20,6 +20,7 @@ CASES = {
     "zero gradients": {"second_factor": lambda k: 0.0},
     "one overflow": {"optimizer": "adamw", "second_factor": lambda k: float("inf") if k == 4 else 1.0},
     "collapse": {"optimizer": "adamw", "wreck_at": 8},
+    "measured": {"optimizer": "pair", "resume_at": 9},
     "resumed": {"optimizer": "adamw", "resume_at": 6},
 }
 
@@ -60,6 +61,21 @@ def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k
     return {"steps": steps, "weights": flat(model.parameters()).tolist(), "lines": wire.lines}
 
 
+def sizes_when_few_fit():
+    model, sampler, (x, y), sizes = smooth(), BatchSampler(3000, 1), batch(0, 3000), []
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    opt = tuned(model, sampler=sampler, total_samples=3000)
+    for indices in sampler:
+        sizes.append(len(indices))
+        if len(indices) > 1:
+            opt.refuse_batch()
+        else:
+            one_step(model, opt, x[indices], y[indices])
+        if sizes[-10:-9] > [1]:
+            break
+    return sizes
+
+
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_default_dtype(torch.float64)
@@ -67,6 +83,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     results = {case: run(case, rank) for case in CASES}
     results["epoch"] = [index for indices in BatchSampler(21, 4) for index in indices]
+    results["sizes"] = sizes_when_few_fit()
     try:
         tuned(smooth(), mode="other")
     except PipeError as error:

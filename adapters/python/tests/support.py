@@ -1,4 +1,5 @@
 import contextlib
+import json
 from unittest import mock
 
 import pytest
@@ -14,7 +15,12 @@ OPTIMIZERS = {
     "sgd": lambda params: torch.optim.SGD(params, lr=0.03),
     "momentum": lambda params: torch.optim.SGD(params, lr=0.01, momentum=0.9, weight_decay=0.01),
     "adamw": lambda params: torch.optim.AdamW(params, lr=0.01),
+    "rmsprop": lambda params: torch.optim.RMSprop(params, lr=0.003),
 }
+
+
+def pair(params):
+    return [torch.optim.RMSprop([next(params)], lr=0.01), torch.optim.NAdam(params, lr=0.005)]
 
 
 class Wire(contextlib.ExitStack):
@@ -46,6 +52,10 @@ class Wire(contextlib.ExitStack):
         return [event for reply in self.replies for event in reply.get("events", ()) if text in event["message"]]
 
 
+def logged_steps(path):
+    return [event for event in map(json.loads, path.read_text().splitlines()) if event["event"] == "step"]
+
+
 def batch(k, size=16):
     generator = torch.Generator().manual_seed(k)
     x = torch.randn(size, 4, generator=generator)
@@ -63,7 +73,7 @@ def stateful():
 
 
 def tuned(model, /, optimizer="sgd", **options):
-    return estune.torch.wrap(OPTIMIZERS[optimizer](model.parameters()), **options)
+    return estune.torch.wrap((OPTIMIZERS | {"pair": pair})[optimizer](model.parameters()), **options)
 
 
 def one_step(model, opt, x, y, *, closure=False, parts=1, loss_fn=mse_loss, after=lambda: None):
@@ -108,4 +118,5 @@ def assert_same_lines(got, want, tolerance=1e-9):
     for one, other in zip(got, want, strict=True):
         assert one.keys() == other.keys()
         for key, value in other.items():
-            assert one[key] == (near(value, tolerance) if isinstance(value, float) or key == "probe" else value), key
+            is_measured = isinstance(value, float) or key == "probe"
+            assert one[key] == (near(value, tolerance) if is_measured else value), key

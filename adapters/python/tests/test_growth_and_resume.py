@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from support import EVERYTHING, OPTIMIZERS, batch, flat, one_step, smooth, stateful, train, tuned
+from support import EVERYTHING, OPTIMIZERS, batch, flat, logged_steps, one_step, smooth, stateful, train, tuned
 from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -47,9 +47,9 @@ def test_a_short_last_batch_does_not_become_the_size(wire):
     assert [len(indices) for indices in BatchSampler(20, 8, drop_last=True)] == [8, 8]
 
 
-def test_a_batch_that_does_not_fit_is_not_tried_again(wire):
+def test_a_batch_that_does_not_fit_is_not_tried_again(tmp_path):
     model, sampler, (x, y), sizes = smooth(), BatchSampler(4000, 2), batch(0, 4000), []
-    opt = tuned(model, sampler=sampler, total_samples=4000)
+    opt = tuned(model, sampler=sampler, total_samples=4000, log=tmp_path / "run.jsonl")
     with pytest.raises(RuntimeError, match="no smaller size"):
         opt.refuse_batch()
     for indices in sampler:
@@ -60,11 +60,13 @@ def test_a_batch_that_does_not_fit_is_not_tried_again(wire):
             one_step(model, opt, x[indices], y[indices])
     (refused,) = [size for size in sizes if size > 4]
     at = sizes.index(refused)
-    assert sizes[at + 1] == sizes[at - 1] and wire.lines[at]["refused_batch"] == refused
+    opt.close()
+    assert sizes[at + 1] == sizes[at - 1]
+    assert logged_steps(tmp_path / "run.jsonl")[at]["observation"]["refused_batch"] == refused
 
 
 @pytest.mark.parametrize("stop_at", [1, 2, 5, 18, 19])
-@pytest.mark.parametrize("optimizer", ["momentum", "adamw"])
+@pytest.mark.parametrize("optimizer", ["momentum", "adamw", "pair"])
 def test_a_resumed_run_equals_the_unbroken_one(wire, optimizer, stop_at):
     """A step has two passes, so an odd stop is in mid-accumulation."""
     x, y = batch(0, 96)
@@ -107,7 +109,7 @@ def test_plain_and_wrapped_optimizers_read_each_others_state():
     ("damage", "error", "cause"),
     [
         (lambda own: own.update(chain=own["chain"][:200]), PipeError, "cut off"),
-        (lambda own: own.update(format=2), ValueError, "format 2"),
+        (lambda own: own.update(format=3), ValueError, "format 3"),
         (lambda own: own.pop("progress"), ValueError, "damaged"),
         (lambda own: own["origin"].update({"#0": torch.ones(2, 2)}), ValueError, "other shapes"),
     ],

@@ -1,13 +1,17 @@
 """Each reported number against its definition."""
 
+import json
+import re
+
 import pytest
 import torch
-from support import EVERYTHING, batch, flat, gradient, near, one_step, smooth, stateful, train, tuned
+from support import EVERYTHING, batch, flat, gradient, logged_steps, near, one_step, smooth, stateful, train, tuned
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.optim import SGD, Adam, AdamW
 
 import estune.torch
+from estune import Pipe, PipeError
 
 
 def groups(model):
@@ -110,7 +114,7 @@ def test_a_probe_of_a_huge_tensor_keeps_a_sample_of_it(wire, optimizer, closure)
     assert len(flat(opt.state_dict()["estune"]["probe"]["old_grad"].values())) < len(g) / 10
 
 
-def test_steady_clipping_acts_as_a_preconditioner(wire):
+def test_steady_clipping_acts_as_a_preconditioner(wire, tmp_path):
     wire.forced = {"measure": EVERYTHING, "step_size": 0.02}
     model = smooth()
     train(model, tuned(model), 4, parts=2)
@@ -122,14 +126,37 @@ def test_steady_clipping_acts_as_a_preconditioner(wire):
             for p in model.parameters():
                 p.grad.mul_(0.1)
 
-        train(model, tuned(model), 4, parts=2, after=shrink, closure=closure)
-        line = wire.lines[-1]
-        assert line["optimizer"] == {"preconditioned": True}
+        opt = tuned(model, log=tmp_path / f"{closure}.jsonl")
+        train(model, opt, 4, parts=2, after=shrink, closure=closure)
+        opt.close()
+        line = logged_steps(tmp_path / f"{closure}.jsonl")[-1]["observation"]
+        assert line["optimizer"]["preconditioned"] and wire.lines[-1]["raw"] == near({"clipping": 0.1})
         assert line["metric_grad_norm_sq"] == near(plain["grad_norm_sq"] / 10)
         assert line["part_norm_sq"] == near(plain["part_norm_sq"] / 10)
         assert line["distance_sq"] == near(plain["distance_sq"] * 10)
         factors = {"curvature": 1, "step_norm_sq": 10, "cross": 0.1, "difference_sq": 0.1}
         assert line["probe"] == near({key: plain["probe"][key] * factor for key, factor in factors.items()})
+
+
+def test_python_takes_every_measurement_that_go_can_ask_for(wire):
+    """The other way round, the pipe refuses a field that Go does not know."""
+    with Pipe() as pipe, pytest.raises(PipeError, match="the known ones are") as refusal:
+        state = json.loads(pipe.ask({"command": "save"})["state"])
+        state["chain"]["progress"]["measure"] = ["?"]
+        pipe.ask({"command": "restore", "state": json.dumps(state)})
+
+    def fields(measure):
+        wire.forced, model = {"measure": measure, "step_size": 0.01, "keep": True}, smooth()
+        opt = tuned(model, "adamw")
+        for x, y in map(batch, range(2)):
+            opt.measure_samples(model, mse_loss, x, y)
+            mse_loss(model(x), y).backward()
+            opt.step()
+            opt.zero_grad()
+        return wire.lines[-1].keys()
+
+    names = re.search(r"are \[(.+)\]", str(refusal.value))[1].split()
+    assert [name for name in names if not fields([name]) > fields([] if name == "metric" else ["metric"])] == []
 
 
 def test_clipping_bounds_the_update(wire):

@@ -1,12 +1,23 @@
 """The wrapper as a torch Optimizer."""
 
 import gc
-import json
 import logging
 
 import pytest
 import torch
-from support import EVERYTHING, OPTIMIZERS, assert_same_lines, batch, flat, gradient, near, smooth, train, tuned
+from support import (
+    EVERYTHING,
+    OPTIMIZERS,
+    assert_same_lines,
+    batch,
+    flat,
+    gradient,
+    logged_steps,
+    near,
+    smooth,
+    train,
+    tuned,
+)
 from torch.nn.functional import mse_loss
 from torch.optim import SGD, lr_scheduler
 
@@ -24,8 +35,8 @@ def test_it_trains_with_no_rate(optimizer, closure, tmp_path):
     assert mse_loss(model(x), y) < 1.0  # The noise leaves 0.25, and the start is at 5.
     assert opt.done and {"L", "A", "B", "C", "noise_scale", "regime"} <= opt.signals().keys()
     opt.close()
-    steps = [e for line in (tmp_path / "run.jsonl").open() if (e := json.loads(line))["event"] == "step"]
-    assert len(steps) == 150 and all(e["step_size"] <= e.get("step_cap", e["step_size"]) for e in steps)
+    steps = logged_steps(tmp_path / "run.jsonl")
+    assert len(steps) == 150 and all(e["step_size"] <= e["step_cap"] for e in steps[10:])
 
 
 def test_groups_keep_their_ratio_and_their_own_rates(wire):
@@ -102,7 +113,7 @@ def test_autocast_with_and_without_a_closure(wire):
 
 
 @pytest.mark.parametrize("is_unscaled_first", [False, True])
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "pair"])
 def test_loss_scaling_and_an_overflow_leave_the_run_as_it_is(wire, optimizer, is_unscaled_first):
     torch.set_default_dtype(torch.float32)
     model = smooth()

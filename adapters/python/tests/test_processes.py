@@ -123,3 +123,9 @@ def test_ranks_share_the_data_and_the_first_ranks_failure(two_ranks):
     first, second = two_ranks
     assert len(first["epoch"]) == len(second["epoch"]) == 10 and len({*first["epoch"], *second["epoch"]}) == 20
     assert "unknown mode" in first["error"] and "first rank" in second["error"]
+
+
+@posix
+def test_ranks_refuse_a_batch_together(two_ranks):
+    first, second = (results["sizes"] for results in two_ranks)
+    assert first == second and first[-10] > 1 and first[-9:] == [1] * 9

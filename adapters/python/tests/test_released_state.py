@@ -1,11 +1,12 @@
 """The files in testdata/format1 are what the release at 70002df saved. They are never written again."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
 import torch
-from support import EVERYTHING, assert_same_lines, batch, stateful, tuned
+from support import EVERYTHING, assert_same_lines, batch, logged_steps, stateful, tuned
 from torch.nn.functional import mse_loss
 
 from estune.torch import BatchSampler
@@ -17,9 +18,9 @@ X, Y = batch(0, 96)
 
 
 class Run:
-    def __init__(self, optimizer, mode):
+    def __init__(self, optimizer, mode, log=None):
         self.model, self.sampler = stateful(), BatchSampler(96, 8)
-        self.opt = tuned(self.model, optimizer, mode=mode, sampler=self.sampler, total_steps=150)
+        self.opt = tuned(self.model, optimizer, mode=mode, sampler=self.sampler, total_steps=150, log=log)
         self.batches = itertools.chain.from_iterable(itertools.repeat(self.sampler))
 
     def make_passes(self, start, end):
@@ -35,8 +36,9 @@ class Run:
 
 
 @pytest.mark.parametrize(("optimizer", "mode", "passes"), RUNS)
-def test_a_released_state_resumes_and_trains_on(wire, optimizer, mode, passes):
-    saved, run = torch.load(FOLDER / f"{optimizer}-{mode}-{passes}.pt", weights_only=True), Run(optimizer, mode)
+def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode, passes):
+    saved = torch.load(FOLDER / f"{optimizer}-{mode}-{passes}.pt", weights_only=True)
+    run = Run(optimizer, mode, tmp_path / "run.jsonl")
     run.model.load_state_dict(saved["model"])
     run.opt.load_state_dict(saved["opt"])
     torch.set_rng_state(saved["random"])
@@ -44,10 +46,27 @@ def test_a_released_state_resumes_and_trains_on(wire, optimizer, mode, passes):
 
     wire.forced = {"measure": EVERYTHING}
     run.make_passes(passes, 62)
-    assert_same_lines(wire.lines, [saved["next_line"] | {"can_go_back": True}])
     assert "probe" in wire.lines[0] and not wire.events("not loaded")
     assert saved["next_step"] / 4 < run.opt.step_size < 4 * saved["next_step"]
 
     wire.forced = {}
     run.make_passes(62, 300)
     assert run.opt.done and run.loss() < 1.2 * saved["final_loss"]
+
+    # That release worked the clipping into its line. The chain now does, before it logs the observation.
+    run.opt.close()
+    observed, want = logged_steps(tmp_path / "run.jsonl")[0]["observation"], saved["next_line"] | {"can_go_back": True}
+    observed["optimizer"] = {name: value for name, value in observed["optimizer"].items() if value}
+    assert_same_lines([observed], [want])
+
+
+def test_what_format_1_had_said_and_the_sizes_that_had_fitted_move_to_the_chain(wire):
+    state, run = torch.load(FOLDER / "adamw-auto-60.pt", weights_only=True)["opt"], Run("adamw", "auto")
+    state["estune"]["progress"]["asked"] = [16, 24, 64]
+    state["estune"]["said"] = ["it was said"]
+    run.opt.load_state_dict(state)
+    assert run.opt.next_batch_size == 64
+    run.opt.refuse_batch()
+    saved = run.opt.state_dict()["estune"]
+    assert (run.opt.next_batch_size, run.sampler.batch_size, saved["format"]) == (24, 12, 2)
+    assert json.loads(saved["chain"])["chain"]["progress"]["said"] == ["it was said"]

@@ -13,6 +13,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from estune.torch import _private
+
 
 class Watcher(Protocol):
     def before_backward(self, loss: Tensor | None) -> None:
@@ -56,7 +58,7 @@ def _watched(backward: Callable[..., None]) -> Callable[..., None]:
         tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None, *rest: Any, **named: Any
     ) -> None:
         # Checkpointing starts passes within a pass, and __torch_function__ sends a call here a second time.
-        if _thread.is_inside or torch._C._current_graph_task_id() != -1:
+        if _thread.is_inside or _private.is_in_backward():
             return backward(tensors, grad_tensors, retain_graph, *rest, **named)
         watchers = [watcher for reference in _watchers if (watcher := reference()) is not None]
         loss = _loss_of(tensors, grad_tensors)
@@ -85,7 +87,7 @@ def scale_of(loss: Tensor) -> Any:
     """The factor that GradScaler.scale would have put on loss, which is about to be passed backward, or None."""
     node: Any = loss.grad_fn
     while node is not None and node.name() in ("MulBackward0", "DivBackward0"):
-        factor = node._saved_other
+        factor = _private.saved(node, "other")
         # Python numbers are saved in double precision.
         if node.name() == "MulBackward0" and factor is not None and factor.dtype == torch.float32:
             return None if factor.requires_grad or factor.dim() else factor

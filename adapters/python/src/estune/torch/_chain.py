@@ -1,5 +1,6 @@
 """The chain in its child process. In a data-parallel run the first rank owns it, and the others get its decisions."""
 
+import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 from estune._pipe import Pipe, PipeError
 from estune.torch._ranks import Ranks
 
-_MEASURES = ("probe", "noise", "sample_grads", "metric", "distance", "weights", "kept_loss")
+_NOT_SHARED = ("events", "signals", "stop_reason")
 logger = logging.getLogger("estune")
 
 
@@ -37,6 +38,14 @@ class Chain:
     def decide(self, line: Mapping[str, Any]) -> Decision:
         return self._share(lambda: self.ask(line))
 
+    def refuse_batch(self) -> int:
+        """The size to go back to. Every rank must call it."""
+        return self.decide({"command": "refuse_batch"}).batch_size
+
+    def places(self, size: int) -> list[int]:
+        places: list[int] = self.ask({"command": "places", "size": size})["places"]
+        return places
+
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The reply on the first rank, and nothing on the others."""
         return self._pipe.ask(line) if self._pipe else {}
@@ -44,18 +53,17 @@ class Chain:
     def _share(self, ask: Callable[[], dict[str, Any]]) -> Decision:
         if self._ranks.count == 1:
             return self._read(ask())
-        values: Sequence[float] = [0.0] * (len(Decision._fields) + len(_MEASURES))
+        if self._ranks.index > 0:
+            if not (message := self._ranks.from_first("")).startswith("{"):
+                raise PipeError(f"estune failed on the first rank: {message}")
+            return self._read(json.loads(message))
         try:
-            if self._ranks.index == 0:
-                decision = self._read(ask())
-                values = [1.0, *decision[:-1], *(name in decision.measure for name in _MEASURES)]
-        finally:  # The other ranks wait for this call, whatever has happened.
-            values = self._ranks.from_first(values)
-        is_decided, step_size, batch_size, skip, stop, keep, go_back, *asked = values
-        if not is_decided:
-            raise PipeError("estune failed on the first rank, which has the message")
-        measure = [name for name, is_asked in zip(_MEASURES, asked, strict=True) if is_asked]
-        return Decision(step_size, int(batch_size), bool(skip), bool(stop), bool(keep), bool(go_back), measure)
+            reply = ask()
+        except BaseException as error:  # The other ranks are waiting.
+            self._ranks.from_first(repr(error))
+            raise
+        self._ranks.from_first(json.dumps({key: value for key, value in reply.items() if key not in _NOT_SHARED}))
+        return self._read(reply)
 
     def _read(self, reply: dict[str, Any]) -> Decision:
         self.events = reply.get("events", [])

@@ -1,5 +1,6 @@
 """The squared per-sample gradients of a convolution's kernel, by whichever route costs least for its shape."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from estune.torch import _private
 from estune.torch._batch import Squares
 
 # The samples of one chunk take about this many elements of temporary memory.
@@ -20,7 +22,7 @@ def add_kernel_squares(
 ) -> None:
     """A sample's gradient is E·Uᵀ, for its errors E and input patches U, each with a column for every position."""
     outputs, patch, positions = kernel.shape[0], math.prod(kernel.shape[1:]), math.prod(errors.shape[2:])
-    is_whole = node._saved_groups == 1
+    is_whole = _private.saved(node, "groups") == 1
     if is_whole and not squares.by_element and positions * (outputs + patch) < outputs * patch:
         # ‖E·Uᵀ‖² = ⟨EᵀE, UᵀU⟩, which is cheaper where the kernel is large and the picture small.
         for some_inputs, some_errors in _chunks(inputs, errors, positions * (patch + 2 * positions)):
@@ -45,7 +47,7 @@ def _chunks(inputs: Tensor, errors: Tensor, sample_elements: int) -> Iterator[tu
 
 def _patches(node: Any, kernel: Tensor, inputs: Tensor) -> Tensor:
     """U for each sample. It is a copy of a view, as torch.nn.functional.unfold is slow and only for two dimensions."""
-    settings = node._saved_padding, node._saved_dilation, node._saved_stride
+    settings = (_private.saved(node, name) for name in ("padding", "dilation", "stride"))
     paddings, dilations, strides = (each * (kernel.dim() - 2) if len(each) == 1 else each for each in settings)
     padded = torch.constant_pad_nd(inputs, [side for pad in reversed(paddings) for side in (pad, pad)])
     within, across = [], []
@@ -62,14 +64,15 @@ def _grouped_grads(node: Any, kernel: Tensor, inputs: Tensor, errors: Tensor) ->
     """One convolution in which every sample is a group of its own gives all the samples' gradients."""
     count, shape = inputs.shape[0], kernel.shape
     kernels = inputs.new_empty(1).expand(count * shape[0], *shape[1:])
-    settings = node._saved_stride, node._saved_padding, node._saved_dilation, False, node._saved_output_padding
+    saved = functools.partial(_private.saved, node)
+    settings = saved("stride"), saved("padding"), saved("dilation"), False, saved("output_padding")
     grads: Tensor = torch.ops.aten.convolution_backward(
         errors.flatten(0, 1)[None],
         inputs.flatten(0, 1)[None],
         kernels,
         None,
         *settings,
-        count * node._saved_groups,
+        count * saved("groups"),
         (False, True, False),
     )[1]
     return grads.reshape(count, *shape)

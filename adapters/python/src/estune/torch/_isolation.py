@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from estune.torch import _private
 from estune.torch._vectors import gradients
 
 
@@ -42,15 +43,13 @@ def same_randomness(params: Iterable[Tensor]) -> Iterator[None]:
 
 def compiled_owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """If the program uses torch.compile, the modules that hold params. Compiled code runs no hook to reveal them."""
-    if not any(map(callable, getattr(torch._dynamo.eval_frame, "cached_backends", {0: callable}).values())):
-        return []
-    return owners(params)
+    return owners(params) if _private.may_have_compiled() else []
 
 
 def owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of params, in the order of those."""
     places = {p: place for place, p in enumerate(params)}
-    modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and hasattr(m, "_modules"))
+    modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and _private.is_initialised(m))
     first = {m: min(held) for m in modules if (held := [places[p] for p in m.parameters() if p in places])}
     inner = {child for module in first for child in module.children()}
     return sorted(first.keys() - inner, key=first.__getitem__)
@@ -60,18 +59,19 @@ def owners(params: Sequence[Tensor]) -> list[nn.Module]:
 def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], are_all_known: bool) -> Iterator[None]:
     """Put back the buffers of the known modules and of any that run, and their gradients other than own's."""
     seen: set[nn.Module] = set()
-    buffers: list[tuple[nn.Module, str, Tensor, Tensor]] = []
+    buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
     grads: Any = dict.fromkeys(own, ...)
 
     def remember(root: nn.Module, _: object = None) -> None:
         if torch.compiler.is_compiling() or root in seen:
             return
         seen.add(root)
-        buffers.extend((root, name, b, b.detach().clone()) for name, b in root._buffers.items() if b is not None)
-        for p in root._parameters.values():
+        own_params, own_buffers, children = _private.registries(root)
+        buffers.extend((own_buffers, name, b, b.detach().clone()) for name, b in own_buffers.items() if b is not None)
+        for p in own_params.values():
             if p is not None and p not in grads:
                 grads[p], p.grad = p.grad, None
-        for child in root._modules.values():
+        for child in children.values():
             if child is not None:
                 remember(child)
 
@@ -83,9 +83,9 @@ def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], are_all_know
         try:
             yield
         finally:
-            for module, name, buffer, value in buffers:
+            for registry, name, buffer, value in buffers:
                 buffer.data.resize_as_(value).copy_(value)
-                module._buffers[name] = buffer
+                registry[name] = buffer
             for p, grad in grads.items():
                 if grad is not ...:
                     p.grad = grad

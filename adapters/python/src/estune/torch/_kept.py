@@ -1,23 +1,57 @@
 """A copy of the run in host memory, to go back to after a collapse."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from estune.torch._vectors import Vector
+from estune.torch._joint import members_of, params_of, saves_itself
+from estune.torch._vectors import Vector, copied
+
+
+def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -> Any:
+    """A copy of nested state. copy_tensor also gets what twin has in the tensor's place, if anything."""
+    if isinstance(value, Tensor):
+        return copy_tensor(value.detach(), twin)
+    if isinstance(value, dict):
+        twins = twin if isinstance(twin, dict) else {}
+        return {key: _copy(item, twins.get(key), copy_tensor) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        twins = dict(enumerate(twin)) if type(twin) is type(value) else {}
+        return type(value)(_copy(item, twins.get(at), copy_tensor) for at, item in enumerate(value))
+    return copy.deepcopy(value)
 
 
 def _on_host(value: Any, room: Any = None) -> Any:
-    """A copy of value, in room if that fits."""
-    if not isinstance(value, Tensor):
-        return value
-    if isinstance(room, Tensor) and (room.shape, room.dtype, room.is_sparse) == (value.shape, value.dtype, False):
-        return room.copy_(value.detach()) if not value.is_sparse else value.detach().to("cpu", copy=True)
-    return value.detach().to("cpu", copy=True)
+    """A copy of value, in room where that fits."""
+
+    def copy_tensor(tensor: Tensor, room: Any) -> Tensor:
+        is_plain = type(room) is type(tensor) is Tensor and not (room.is_sparse or tensor.is_sparse)
+        fits = is_plain and (room.shape, room.dtype) == (tensor.shape, tensor.dtype)
+        return cast(Tensor, room).copy_(tensor) if fits else copied(tensor, "cpu")
+
+    return _copy(value, room, copy_tensor)
+
+
+def _beside(value: Any, present: Any, param: Tensor) -> Any:
+    """A copy of value on the devices of the present state, or else on param's."""
+    return _copy(value, present, lambda t, twin: copied(t, (twin if torch.is_tensor(twin) else param).device))
+
+
+def keep_types(optimizer: Optimizer, loaded: Mapping[str, Any], params: Container[Tensor]) -> None:
+    """Undo, for params, load_state_dict's cast of all state to the parameter's type, which ruins quantised state."""
+    places = (place for group in loaded["param_groups"] for place in group["params"])
+    for place, p in zip(places, params_of(optimizer), strict=True):
+        saved = loaded.get("state", {}).get(place)
+        if p in params and isinstance(saved, dict) and p in optimizer.state:
+            state = optimizer.state[p]
+            for name, value in saved.items():
+                if torch.is_tensor(value) and torch.is_tensor(now := state.get(name)) and now.dtype != value.dtype:
+                    state[name] = copied(value, now.device)
 
 
 def _statistics(modules: Sequence[nn.Module]) -> Iterator[tuple[str, Tensor]]:
@@ -34,14 +68,18 @@ class Kept:
     states: dict[Tensor, dict[str, Any]] = field(default_factory=dict)
     """The optimizer's state for each parameter."""
     statistics: dict[str, Tensor] = field(default_factory=dict)
+    state_dicts: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """In place of states, the state_dict of each optimizer that saves itself, less its groups."""
 
     def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
         self.weights = {p: _on_host(p, self.weights.get(p)) for p in params}
-        self.states = {
-            p: {name: _on_host(value, self.states.get(p, {}).get(name)) for name, value in optimizer.state[p].items()}
-            for p in params
-            if p in optimizer.state
-        }
+        states, state_dicts = {}, {}
+        for at, member in enumerate(members_of(optimizer)):
+            if saves_itself(member):
+                state_dicts[at] = {key: value for key, value in member.state_dict().items() if key != "param_groups"}
+            else:
+                states.update({p: member.state[p] for p in params if p in member.state})
+        self.states, self.state_dicts = _on_host(states, self.states), _on_host(state_dicts, self.state_dicts)
         self.statistics = {name: _on_host(buffer) for name, buffer in _statistics(modules)}
 
     def cover(self, params: Sequence[Tensor]) -> None:
@@ -65,15 +103,19 @@ class Kept:
         """Write into the tensors in use, which DDP and compiled graphs hold on to."""
         for p, value in self.weights.items():
             p.copy_(value)
-            if not (kept := self.states.get(p)):
-                optimizer.state.pop(p, None)
+        for at, member in enumerate(members_of(optimizer)):
+            params = params_of(member)
+            if at in self.state_dicts:
+                present = member.state_dict()
+                loaded = present | _beside(self.state_dicts[at], present, params[0])
+                member.load_state_dict(loaded)
+                keep_types(member, loaded, self.weights)
                 continue
-            state = optimizer.state[p]
-            for name, old in kept.items():
-                if not isinstance(old, Tensor):
-                    state[name] = old
-                else:
-                    state[name] = old.to(state[name].device if name in state else p.device, copy=True)
+            for p in params:
+                if p in self.states:
+                    member.state[p] = _beside(self.states[p], member.state.get(p), p)
+                elif p in self.weights:
+                    member.state.pop(p, None)
         for name, buffer in _statistics(modules):
             if name in self.statistics and self.statistics[name].shape == buffer.shape:
                 buffer.copy_(self.statistics[name])

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from estune.torch import _private
 from estune.torch._batch import Squares
 from estune.torch._convolutions import add_kernel_squares
 from estune.torch._vectors import real
@@ -18,9 +19,9 @@ from estune.torch._vectors import real
 _CASTS = ("ToCopyBackward0", "TBackward0")
 # For each kind of node: the places of the weight and the bias among its inputs, and the name of its saved input.
 _RULES = {
-    "AddmmBackward0": (2, 0, "_saved_mat1"),
-    "MmBackward0": (1, None, "_saved_self"),
-    "ConvolutionBackward0": (1, 2, "_saved_input"),
+    "AddmmBackward0": (2, 0, "mat1"),
+    "MmBackward0": (1, None, "self"),
+    "ConvolutionBackward0": (1, 2, "input"),
 }
 
 
@@ -55,7 +56,7 @@ def find_layers(loss: Tensor, params: Collection[Tensor], samples: int) -> list[
             continue
         seen.add(node)
         name = node.name()
-        if "BatchNorm" in name and getattr(node, "_saved_training", True):
+        if "BatchNorm" in name and _private.uses_batch_statistics(node):
             raise NoRuleError("batch norm leaves a sample no gradient of its own")
         found: dict[int | None, tuple[Tensor, int]] = {}
         for place, (following, _) in enumerate(node.next_functions):
@@ -81,10 +82,10 @@ def _layer(node: Any, name: str, found: dict[int | None, tuple[Tensor, int]], sa
         or weight is None
         or weight.is_complex()
         or transposes != is_dense
-        or (not is_dense and node._saved_transposed)
+        or (not is_dense and _private.saved(node, "transposed"))
     ):
         raise NoRuleError(f"{name} has no rule for per-sample norms")
-    if getattr(node, saved_input).shape[0] != samples:
+    if _private.saved(node, saved_input).shape[0] != samples:
         raise NoRuleError("a layer's input does not have one row for each sample")
     return Layer(node, weight, bias, saved_input)
 
@@ -98,7 +99,7 @@ def hook_layers(layers: Sequence[Layer], squares: Squares, samples: int, limit: 
 def _add(layer: Layer, squares: Squares, stride: int, output_grads: Sequence[Tensor | None]) -> None:
     if (all_errors := output_grads[0]) is None:
         return
-    inputs, errors = getattr(layer.node, layer.saved_input).detach(), all_errors.detach()
+    inputs, errors = _private.saved(layer.node, layer.saved_input).detach(), all_errors.detach()
     if stride > 1:
         inputs, errors = inputs[::stride], errors[::stride]
     inputs, errors, share = real(inputs), real(errors), all_errors.shape[0] / errors.shape[0]

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,41 +13,21 @@ from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
 from estune.torch._update import Update
 from estune.torch._vectors import Block, Sums, Vector, gradients, real
-
-_IN_METRIC = frozenset(("metric", "probe", "noise", "distance", "weights"))
-_ROUNDING = 1e-4
-_CLIPPING_MEMORY = 8
+from estune.torch._weight_sample import WeightSample
 
 
-@dataclass
-class Clipping:
-    """The factor by which the loop shrinks the gradient between the backward pass and the step.
-
-    A steady factor c acts as a preconditioner 1/c on the loss's own gradient, so its usual value enters the metric.
-    """
-
-    latest: float = 1.0
-    log_usual: float = 0.0
-    count: int = 0
-
-    def observe(self, applied_sq: float, raw_sq: float) -> None:
-        if not (0 < applied_sq < math.inf and 0 < raw_sq < math.inf):
-            self.latest = math.exp(self.log_usual)
-            return
-        factor = math.sqrt(applied_sq / raw_sq)
-        self.latest = 1.0 if abs(factor - 1) < _ROUNDING else factor
-        self.count = min(self.count + 1, _CLIPPING_MEMORY)
-        self.log_usual += (math.log(self.latest) - self.log_usual) / self.count
-        if abs(self.log_usual) < _ROUNDING:
-            self.log_usual = 0.0
+def _clipping(applied_sq: float, raw_sq: float) -> float:
+    """The factor by which the loop has shrunk the gradient since the backward pass. Unscaling alone may round it."""
+    is_seen = 0 < applied_sq < math.inf and 0 < raw_sq < math.inf
+    return math.sqrt(applied_sq / raw_sq) if is_seen and not math.isclose(applied_sq, raw_sq, rel_tol=2e-4) else 1.0
 
 
 class Observer:
-    def __init__(self, recorder: Recorder, update: Update, ranks: Ranks) -> None:
-        self._recorder, self._update, self._ranks = recorder, update, ranks
+    def __init__(self, recorder: Recorder, update: Update, ranks: Ranks, sample: WeightSample) -> None:
+        self._recorder, self._update, self._ranks, self._sample = recorder, update, ranks, sample
         self.origin: Vector = {}
         self._started: list[Tensor] = []
-        self.clipping = Clipping()
+        self.clipping = 1.0
 
     def observe(self, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
         """loss, if given, stands for those of the backward passes, which carry the factor scale."""
@@ -57,7 +36,7 @@ class Observer:
             self._started = params
             self.origin.update({p: p.detach().clone() for p in params if p not in self.origin})
         probe, squares = self._usable_probe(), self._best_squares()
-        has_metric = not self._update.is_adam or not _IN_METRIC.isdisjoint(self._recorder.measure)
+        has_metric = not self._update.is_adam or bool(self._recorder.measure)
         self._reduce_norms(sums)
         if has_metric and self._recorder.measure:
             with torch.no_grad():
@@ -74,18 +53,26 @@ class Observer:
         if overflow is not None and scale is not None:
             sums.add("overflow", overflow)
             sums.add("scale", scale)
+        if self._update.is_measured and self._ranks.index == 0:
+            sums.carried = self._sample.take(self._recorder.layout, self._update.sign)
         found = sums.fetch()
         found["scale"] = factor = found.get("scale") or 1.0
         found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
         found["kept"], found["compared"] = found["kept"] * self._update.sign / factor, is_compared
         found["samples"], found["probes"] = sum(batch.sizes), probe is not None
-        self.clipping.observe(found["grad"], found["raw"] / factor / factor)
+        self.clipping = _clipping(found["grad"], found["raw"] / factor / factor)
         if squares is not None:
             found["parts"], found["ranks_with_parts"] = squares.parts, 1
             found["part"] *= found["samples"] / factor / factor if squares is batch.passes else 1 / squares.parts
         if self._ranks.count > 1:
             self._combine_ranks(found)
-        return self._line(found, probe, has_metric)
+        line = self._line(found, probe, has_metric)
+        raw = {} if sums.carried is None else self._sample.describe(sums.carried)
+        if self.clipping != 1:
+            raw["clipping"] = self.clipping
+        if raw and "non_finite" not in line:
+            line["raw"] = raw
+        return line
 
     def _usable_probe(self) -> Probe | None:
         probe, passes = self._recorder.probe, len(self._recorder.batch.losses)
@@ -106,14 +93,14 @@ class Observer:
         for block in self._recorder.layout.blocks:
             for term in block.grad_norm_sq():
                 sums.add("grad", term)
-                if not update.is_adam:
+                if not (update.is_adam or update.is_measured):
                     sums.add("metric", term, update.ratios[block.group])
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure
         grads = gradients(layout.params) if self._update.is_adam else {}
         for block in layout.blocks:
-            if not (ratio := self._update.ratios[block.group]):
+            if not (ratio := self._update.metric_ratio(block.group)):
                 continue
             diagonal = None
             if self._update.is_adam:
@@ -150,28 +137,23 @@ class Observer:
         if found["overflow"] or not math.isfinite(found["loss"] + found["grad"]):
             return line | {"non_finite": True}
         line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)
-        optimizer = self._update.describe()
-        usual, latest = math.exp(self.clipping.log_usual), self.clipping.latest
-        if usual != 1:
-            optimizer["preconditioned"] = True
-        if optimizer:
+        if optimizer := self._update.describe():
             line["optimizer"] = optimizer
         if has_metric and "preconditioned" in optimizer:
-            line["metric_grad_norm_sq"] = found["metric"] / usual
+            line["metric_grad_norm_sq"] = found["metric"]
         if "distance" in measure:
-            line["distance_sq"] = found["distance"] / usual
+            line["distance_sq"] = found["distance"]
         if "weights" in measure:
-            line["weight_norm_sq"] = found["weights"] / usual
-        as_applied = latest * latest / usual
+            line["weight_norm_sq"] = found["weights"]
         if found["ranks_with_parts"] == ranks and 1 < found["parts"] <= size and math.isfinite(found["part"]):
-            line.update(parts=int(found["parts"]), part_norm_sq=found["part"] * as_applied)
+            line.update(parts=int(found["parts"]), part_norm_sq=found["part"])
         if probe is not None and found["probes"] == ranks:
             scale, old = found["scale"], probe.old_clipping
-            terms = {"curvature": found["curvature"] / scale, "step_norm_sq": found["step"] / usual}
+            terms = {"curvature": found["curvature"] / scale, "step_norm_sq": found["step"]}
             if ranks == 1:
                 cross = found["cross"] / (old * scale)
                 difference = found["old"] / old / old - 2 * cross + found["new"] / scale / scale
-                terms.update(cross=cross * as_applied, difference_sq=max(difference, 0.0) * as_applied)
+                terms.update(cross=cross, difference_sq=max(difference, 0.0))
             if math.isfinite(sum(terms.values())):
                 line["probe"] = terms
         if len(sample_grads := self._recorder.batch.sample_grads) == size:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from estune._pipe import PipeError
-from estune.torch import _state
+from estune.torch import _private, _state
 from estune.torch._backward import watch
 from estune.torch._chain import Chain, logger
-from estune.torch._kept import Kept
+from estune.torch._joint import params_of
+from estune.torch._kept import Kept, keep_types
 from estune.torch._observer import Observer
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
@@ -20,6 +21,7 @@ from estune.torch._samples import LossFn, measure_samples
 from estune.torch._sizes import Sizes
 from estune.torch._update import Update
 from estune.torch._vectors import gradients
+from estune.torch._weight_sample import WeightSample
 
 _Loss = TypeVar("_Loss")
 
@@ -29,21 +31,20 @@ def _shared(name: str) -> Any:
     return property(lambda self: getattr(self.wrapped, name), lambda self, value: setattr(self.wrapped, name, value))
 
 
-class TunedOptimizer(Optimizer):
+class TunedOptimizer(_private.ScalerAware):
     """What wrap returns. It shares the wrapped optimizer's groups, state and hooks."""
 
-    # GradScaler then calls step after an overflow too, and tells it the scale.
-    _step_supports_amp_scaling = True
     param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
 
     def __init__(self, optimizer: Optimizer, flags: list[str], sizes: Sizes, ranks: Ranks, settings: Settings) -> None:
         self.wrapped = optimizer
         self._update, self._sizes, self._ranks = Update(optimizer), sizes, ranks
-        if any(hasattr(p, "device_mesh") or hasattr(p, "_fsdp_flattened") for p in self._params()):
+        if any(map(_private.is_sharded, self._params())):
             raise TypeError("estune cannot measure sharded parameters; it works with DistributedDataParallel")
         self._recorder = Recorder(optimizer, sizes, settings, by_element=self._update.is_adam)
-        self._observer = Observer(self._recorder, self._update, ranks)
         self._chain = Chain(flags, ranks)
+        self._sample = WeightSample(self._chain.places)
+        self._observer = Observer(self._recorder, self._update, ranks, self._sample)
         self._recorder.measure = self._chain.first_measure
         self._unwatch = watch(self._recorder)
         self._has_closure = self._is_stopped = False
@@ -53,7 +54,7 @@ class TunedOptimizer(Optimizer):
         """Whether the latest step left the weights alone."""
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_optimizer_"):  # The registries of hooks.
+        if _private.is_hook_registry(name):
             return getattr(self.wrapped, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
@@ -61,13 +62,12 @@ class TunedOptimizer(Optimizer):
         raise TypeError("a wrapped optimizer owns a process and cannot be copied; save its state_dict()")
 
     def _params(self) -> list[Tensor]:
-        return [p for group in self.wrapped.param_groups for p in group["params"]]
+        return params_of(self.wrapped)
 
     @property
     def next_batch_size(self) -> int | None:
         """The samples asked of the next step, over all passes and ranks. It is None before the first step."""
-        asked = self._sizes.progress.asked
-        return asked[-1] if asked else None
+        return self._sizes.progress.asked or self._sizes.progress.first or None
 
     @property
     def done(self) -> bool:
@@ -100,8 +100,12 @@ class TunedOptimizer(Optimizer):
         measure_samples(self._recorder, model, loss_fn, inputs, targets, is_alone=self._ranks.count == 1)
 
     def refuse_batch(self) -> None:
-        """Say that the batch did not fit in memory. It is dropped, and its size is not asked for again."""
-        self._sizes.refuse()
+        """Say that the batch did not fit in memory. It is dropped, and its size is not asked for again.
+
+        In a data-parallel run, every rank must call it.
+        """
+        if self._sizes.drop_batch():
+            self._sizes.follow(self._chain.refuse_batch())
         self.zero_grad()
         self._recorder.begin_step(with_tape=not self._has_closure)
 
@@ -128,7 +132,7 @@ class TunedOptimizer(Optimizer):
         recorder, returned = self._recorder, None
         self._has_closure = closure is not None and not recorder.has_passes()
         if closure is not None:
-            recorder.rehearse(closure)
+            recorder.run_at_other_weights(closure)
             with torch.enable_grad():
                 returned = closure()
         recorder.stop_tape()
@@ -151,7 +155,7 @@ class TunedOptimizer(Optimizer):
         return given
 
     def _observe(self, loss: Tensor | float | None) -> dict[str, Any]:
-        overflow, scale = self.__dict__.get("found_inf"), self.__dict__.get("grad_scale")
+        overflow, scale = _private.scaler_state(self)
         if scale is not None:  # The loop has left the unscaling to the optimizer.
             for grad in gradients(self._params()).values():
                 grad.detach().mul_(scale.double().reciprocal().float().to(grad.device))
@@ -160,7 +164,7 @@ class TunedOptimizer(Optimizer):
         self._update.follow()
         line = self._observer.observe(loss, overflow, scale)
         self._sizes.describe(line)
-        if not self._sizes.is_known:
+        if not (self._sizes.is_known or self._sizes.progress.first):
             self._recorder.say_once("batch_size_unknown", "no batch_size was given, so sizes count backward passes")
         if self._recorder.notes:
             line["notes"], self._recorder.notes = self._recorder.notes, []
@@ -184,9 +188,9 @@ class TunedOptimizer(Optimizer):
         if self.done and not self._is_stopped:
             recorder.say_once("unavailable", "the run has passed its stated length, where the schedule ends")
         recorder.probe = None
-        recorder.note_clipping(clipping.log_usual != 0)
+        recorder.note_clipping(clipping != 1)
         if "probe" in decision.measure:
-            recorder.probe = Probe.ahead_of_update(recorder.layout, clipping.latest)
+            recorder.probe = Probe.ahead_of_update(recorder.layout, clipping)
         self._update.apply(decision.step_size)
         self._sizes.advance(line["batch_size"], decision.batch_size)
 
@@ -199,6 +203,7 @@ class TunedOptimizer(Optimizer):
             "grads": gradients(self._params()) if recorder.has_passes() else {},
             "rank": self._ranks.index,
             "kept": recorder.kept,
+            "sample_size": self._sample.size,
             "sampler": sampler.state_dict() if sampler else None,
             **{name: getattr(holder, name) for holder, name in self._saved_fields()},
         }
@@ -214,8 +219,8 @@ class TunedOptimizer(Optimizer):
     def _saved_fields(self) -> Iterator[tuple[object, str]]:
         fields = (
             (self, ("step_size", "skipped", "_has_closure", "_is_stopped")),
-            (self._recorder, ("measure", "batch", "probe", "edits_gradients", "tape_failures", "notes", "said")),
-            (self._observer, ("origin", "clipping")),
+            (self._recorder, ("measure", "batch", "probe", "edits_gradients", "has_clipped", "tape_failures", "notes")),
+            (self._observer, ("origin",)),
             (self._sizes, ("progress", "is_known")),
         )
         return ((holder, name) for holder, names in fields for name in names)
@@ -227,21 +232,20 @@ class TunedOptimizer(Optimizer):
         if saved is None or (saved.get("rank") == 0 and saved.get("chain") is None):
             self.wrapped.load_state_dict(plain)
             return
-        if saved.get("format") != _state.FORMAT:
-            raise ValueError(
-                f"estune's saved state has format {saved.get('format')}; this release reads {_state.FORMAT}"
-            )
+        saved = _state.migrate(saved)
         if saved["chain"] is None and self._ranks.index == 0:
             raise ValueError("this state was not saved by the first rank, which alone holds estune's estimates")
         if [len(g["params"]) for g in plain["param_groups"]] != [len(g["params"]) for g in self.wrapped.param_groups]:
             raise ValueError("the saved state is for other parameter groups")
         own = _state.unpack(saved, self._params())
-        if not {"grads", "sampler", *(name for _, name in self._saved_fields())} <= own.keys():
+        if not {"grads", "sampler", "sample_size", *(name for _, name in self._saved_fields())} <= own.keys():
             raise ValueError("estune's saved state is damaged: a part is missing")
         if any(p.shape != start.shape for p, start in own["origin"].items()):
             raise ValueError("estune's saved state is for parameters of other shapes")
         self._chain.ask({"command": "restore", "state": own["chain"]})
         self.wrapped.load_state_dict(plain)
+        keep_types(self.wrapped, plain, {p for p, start in own["origin"].items() if p.dtype == start.dtype})
+        self._sample.resume(own["sample_size"])
         for holder, name in self._saved_fields():
             setattr(holder, name, own[name])
         self._recorder.kept = own.get("kept") or Kept()

@@ -48,7 +48,7 @@ class Probe:
 
     @torch.no_grad()
     def add(self, grads: Mapping[Tensor, Tensor], *, is_swapped: bool = False) -> None:
-        """Add to the gradient at the weights before. In a rehearsal, those and the present ones are swapped."""
+        """Add to the gradient at the weights before. While a closure runs, they and the present ones are swapped."""
         for p, grad in _kept(grads).items():
             self.grad_before[p] = self.grad_before[p] + grad if p in self.grad_before else grad
             if p.numel() >= HUGE:
@@ -56,7 +56,7 @@ class Probe:
                 slope = block.flat(grads).dot(block.moved(self.before))
                 self.slopes.append(slope if is_swapped else -slope)
 
-    def take_rehearsed(self, layout: Layout) -> None:
+    def take_closure_gradient(self, layout: Layout) -> None:
         """Take the gradients that the closure has accumulated so far, before it can clip them."""
         self.grad_before, self.slopes = {}, []
         self.add(gradients(layout.params), is_swapped=True)
@@ -85,10 +85,10 @@ class Probe:
         for name, one, other in ("old", old, old), ("cross", old, new), ("new", new, new):
             sums.add(name, block.inner(one, other, diagonal), ratio)
 
-    def rehearse(
+    def run_closure(
         self, closure: Callable[[], object], layout: Layout, same_modules: AbstractContextManager[None]
     ) -> None:
         with at_other_weights(self.before, layout.params, same_modules):
             closure()
             if not self.passes:  # The closure sets the gradients without a backward pass.
-                self.take_rehearsed(layout)
+                self.take_closure_gradient(layout)

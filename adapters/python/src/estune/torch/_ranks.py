@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+
+_MESSAGE_BYTES = 1024
 
 
 class Ranks:
@@ -15,18 +16,20 @@ class Ranks:
         self.count = dist.get_world_size(self._group) if is_parallel else 1
         self.index = dist.get_rank(self._group) if is_parallel else 0
 
-    def _tensor(self, values: Sequence[float]) -> Tensor:
+    def _place(self) -> torch.device | str | None:
         # A backend such as NCCL takes only tensors on its accelerator.
-        has_cpu = "cpu" in dist.get_backend_config(self._group)
-        return torch.tensor(values, dtype=torch.float64, device="cpu" if has_cpu else self._device)
+        return "cpu" if "cpu" in dist.get_backend_config(self._group) else self._device
 
     def add_up(self, values: Sequence[float]) -> Sequence[float]:
         if self.count == 1:
             return values
-        tensor = self._tensor(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._place())
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
-    def from_first(self, values: Sequence[float]) -> Sequence[float]:
-        """The first rank's values, bit for bit. Every rank passes equally many."""
-        return self.add_up(values if self.index == 0 else [0.0] * len(values))
+    def from_first(self, message: str) -> str:
+        """The first rank's short message. Its room is fixed, which spares a call to agree on its length."""
+        data = bytearray(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
+        tensor = torch.frombuffer(data, dtype=torch.uint8).to(self._place())
+        dist.broadcast(tensor, dist.get_process_group_ranks(self._group or dist.group.WORLD)[0], group=self._group)
+        return bytes(tensor.tolist()).decode(errors="ignore").rstrip()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from estune.torch import _private
 from estune.torch._backward import scale_of
 from estune.torch._batch import Batch
 from estune.torch._isolation import at_other_weights, compiled_owners, owners, same_modules
@@ -43,10 +44,10 @@ class Recorder:
         self.probe: Probe | None = None
         self.kept = Kept()
         self.edits_gradients = True
-        self.is_rehearsing = False
+        self.has_clipped = False
+        self.is_at_other_weights = False
         self.tape_failures = 0
-        self.notes: list[dict[str, str]] = []
-        self.said: list[str] = []
+        self.notes: list[dict[str, Any]] = []
         self._modules = [] if settings.model is None else [settings.model]
         self._owners: list[weakref.ref[nn.Module]] | None = None
         self._is_at_kept = False
@@ -58,9 +59,7 @@ class Recorder:
         self._hooked_parts = 0
 
     def say_once(self, name: str, message: str) -> None:
-        if message not in self.said:
-            self.said.append(message)
-            self.notes.append({"name": name, "message": message})
+        self.notes.append({"name": name, "message": message, "once": True})
 
     def begin_step(self, *, with_tape: bool) -> None:
         self.forget_batch()
@@ -101,7 +100,7 @@ class Recorder:
     def _wants_kept_loss(self) -> bool:
         return "kept_loss" in self.measure and bool(self.kept.weights)
 
-    def rehearse(self, closure: Callable[[], object]) -> None:
+    def run_at_other_weights(self, closure: Callable[[], object]) -> None:
         """Take what needs other weights through the closure, unless the batch began outside it."""
         if not (self.probe or self._wants_kept_loss()) or self.has_passes():
             return
@@ -109,22 +108,22 @@ class Recorder:
         self.layout.follow(self._optimizer.param_groups)
         params, are_all_known = self.layout.params, self._settings.model is not None
         self._modules = self._modules or compiled_owners(params)
-        self.is_rehearsing = True
+        self.is_at_other_weights = True
         try:
             if self.probe:
                 self.probe.forget_batch()
-                self.probe.rehearse(closure, self.layout, same_modules(self._modules, params, are_all_known))
+                self.probe.run_closure(closure, self.layout, same_modules(self._modules, params, are_all_known))
             if self._wants_kept_loss():
                 self._is_at_kept, modules = True, same_modules(self._modules, params, are_all_known)
                 with at_other_weights(self.kept.on_devices(), params, modules):
                     closure()
         finally:
-            self.is_rehearsing = self._is_at_kept = False
+            self.is_at_other_weights = self._is_at_kept = False
 
     def _stamp(self) -> list[Any]:
         """Changes whenever a gradient does."""
         return [
-            None if (grad := p.grad) is None else (id(grad), grad._version)
+            None if (grad := p.grad) is None else (id(grad), _private.version(grad))
             for group in self._optimizer.param_groups
             for p in group["params"]
         ]
@@ -139,7 +138,7 @@ class Recorder:
 
     def before_backward(self, loss: Tensor | None) -> None:
         self._scale = None if loss is None else scale_of(loss)
-        is_first = self.is_rehearsing or not self.has_passes()
+        is_first = self.is_at_other_weights or not self.has_passes()
         self._stamps = self._stamp()
         if not self._wants_parts():
             return
@@ -154,7 +153,7 @@ class Recorder:
         batch = self.batch
         is_asked = "noise" in self.measure or "probe" in self.measure
         is_split = not batch.losses or (self._settings.micro_batches and not batch.is_retained and all(batch.sizes))
-        return is_asked and is_split and not self.is_rehearsing and not batch.samples.parts
+        return is_asked and is_split and not self.is_at_other_weights and not batch.samples.parts
 
     def _square_first_pass(self) -> None:
         batch = self.batch
@@ -200,8 +199,8 @@ class Recorder:
         if self._is_at_kept:
             batch.kept_losses.append(None if loss is None else loss.detach().clone())
             return
-        if self.is_rehearsing and self.probe:
-            self.probe.take_rehearsed(self.layout)
+        if self.is_at_other_weights and self.probe:
+            self.probe.take_closure_gradient(self.layout)
             self.probe.passes += 1
             return
         if self._hooks:
@@ -222,7 +221,8 @@ class Recorder:
 
     def note_clipping(self, is_clipped: bool) -> None:
         """Clipping shows in the gradients' versions or, if it goes through .data, in their norms on a probed step."""
-        self.edits_gradients = is_clipped or (bool(self.measure) and self._stamps != self._stamp())
+        self.has_clipped |= is_clipped
+        self.edits_gradients = self.has_clipped or (bool(self.measure) and self._stamps != self._stamp())
 
     def _measure_pass(self, loss: Tensor | None, retained: bool) -> None:
         self.layout.follow(self._optimizer.param_groups)

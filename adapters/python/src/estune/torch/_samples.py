@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
+from estune.torch import _private
 from estune.torch._isolation import same_randomness
 from estune.torch._recorder import Recorder
 from estune.torch._tape import unnoted
@@ -20,7 +21,7 @@ def measure_samples(
     recorder: Recorder, model: nn.Module, loss_fn: LossFn, inputs: Tensor, targets: Tensor, *, is_alone: bool
 ) -> None:
     """Add the samples' gradients to the batch in hand, if the step asks for them."""
-    if recorder.is_rehearsing or not {"noise", "sample_grads"}.intersection(recorder.measure):
+    if recorder.is_at_other_weights or not {"noise", "sample_grads"}.intersection(recorder.measure):
         return
     if _couples_samples(model):
         recorder.say_no_samples("batch norm leaves a sample no gradient of its own")
@@ -45,8 +46,7 @@ def measure_samples(
 
 def _couples_samples(model: nn.Module) -> bool:
     """Whether a sample's loss depends on the rest of its batch, so that it has no gradient of its own."""
-    batch_norm = nn.modules.batchnorm._BatchNorm
-    return any(isinstance(m, batch_norm) and (m.training or m.running_mean is None) for m in model.modules())
+    return any(_private.is_batch_norm(m) and (m.training or m.running_mean is None) for m in model.modules())
 
 
 def _sample_gradients(

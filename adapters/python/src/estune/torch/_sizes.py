@@ -9,9 +9,10 @@ from estune.torch._sampler import BatchSampler
 @dataclass
 class Progress:
     samples: int = 0
-    asked: list[int] = field(default_factory=list)
-    """The first batch size and each larger one asked for since, over all passes and ranks."""
-    refused: int = 0
+    first: int = 0
+    """The size of the first update's batch, over all passes and ranks, or 0 before it."""
+    asked: int = 0
+    """The size that the chain last asked for, or 0."""
 
 
 @dataclass
@@ -40,8 +41,7 @@ class Sizes:
 
     def budget(self, batch_size: int) -> int:
         """The run's length in samples, or 0. batch_size is that of the step in hand."""
-        first = self.progress.asked[0] if self.progress.asked else batch_size
-        return self.total_samples or (self.total_steps or 0) * first
+        return self.total_samples or (self.total_steps or 0) * (self.progress.first or batch_size)
 
     def describe(self, line: dict[str, Any]) -> None:
         if budget := self.budget(line["batch_size"]):
@@ -50,31 +50,23 @@ class Sizes:
             line["fixed_batch"] = True
         if self.sampler:
             line["population"] = self.sampler.population
-        if self.progress.refused:
-            line["refused_batch"] = self.progress.refused
 
     def advance(self, used: int, asked: int) -> None:
-        progress = self.progress
-        progress.samples, progress.refused = progress.samples + used, 0
-        progress.asked = progress.asked or [used]
-        if self.can_grow and asked and asked != progress.asked[-1]:
-            self._ask(asked)
+        self.progress.samples += used
+        self.progress.first = self.progress.first or used
+        if asked:
+            self.follow(asked)
 
-    def _ask(self, size: int) -> None:
-        first, *later = self.progress.asked
-        self.progress.asked = [first, *(earlier for earlier in later if earlier < size), *([size] * (size != first))]
+    def follow(self, asked: int) -> None:
+        self.progress.asked = asked
         if self.sampler:
-            self.sampler.batch_size = -(-self.sampler.first_batch_size * size // first)
+            self.sampler.batch_size = -(-self.sampler.first_batch_size * asked // self.progress.first)
 
-    def refuse(self) -> None:
-        """Drop the batch that did not fit, and go back to the size before."""
+    def drop_batch(self) -> bool:
+        """Pass over the coming batch. Returns False if it was drawn before an earlier refusal made batches smaller."""
         self.announced = None
-        if self.sampler:
-            failed = self.sampler.upcoming()
-            self.sampler.use(failed)
-            if failed > self.sampler.batch_size:  # It was drawn before an earlier refusal.
-                return
-        if len(self.progress.asked) < 2:
-            raise RuntimeError("the batch has not grown, so there is no smaller size to go back to")
-        self.progress.refused = self.progress.asked[-1]
-        self._ask(self.progress.asked[-2])
+        if not self.sampler:
+            return True
+        size = self.sampler.upcoming()
+        self.sampler.use(size)
+        return size <= self.sampler.batch_size

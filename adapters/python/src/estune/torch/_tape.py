@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from estune.torch import _private
 from estune.torch._isolation import RandomState
 from estune.torch._vectors import HUGE, Vector
 
@@ -64,7 +65,7 @@ class _Operation:
         def value_of(item: _Slot | _Constant) -> Tensor:
             if isinstance(item, _Slot):
                 return values[item.index]
-            if item.tensor._version != item.version:
+            if _private.version(item.tensor) != item.version:
                 raise TapeError("it overwrites an input before the backward pass")
             return item.tensor
 
@@ -161,7 +162,7 @@ class Tape:
             is_copied = (is_in_place and tensor is inputs[0]) or (not is_weight and tensor.numel() <= _MAX_COPIED)
             self._held_bytes += 0 if is_weight else tensor.numel() * tensor.element_size()
             kept = tensor.detach().clone() if is_copied or tensor.is_inference() else tensor.detach()
-            return _Constant(kept, kept._version)
+            return _Constant(kept, _private.version(kept))
 
         device = self._device_type
         autocast = (device, torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else None
@@ -187,14 +188,14 @@ class Tape:
         for tensor in outputs:
             operation.writes.append(self._slot_count if tensor.requires_grad else None)
             if tensor.requires_grad:
-                if self._slot_of(tensor) is None and not tensor._is_view():
+                if self._slot_of(tensor) is None and not _private.is_view(tensor):
                     operation.result_bytes += tensor.numel() * tensor.element_size()
                 self._slots[id(tensor)] = (weakref.ref(tensor), self._slot_count)
                 self._slot_count += 1
         self._operations.append(operation)
         if len(self._operations) > _MAX_OPERATIONS or self._held_bytes > _MAX_HELD_BYTES:
             self._give_up("its forward pass is too long to keep")
-        elif _saved_tensor_hooks(True) is not None:
+        elif _private.has_saved_tensor_hooks():
             self._give_up("it saves memory by checkpointing or offloading")
 
     def gradient(self, loss: Tensor, values: Mapping[Tensor, Tensor]) -> tuple[Tensor, Vector]:
@@ -202,7 +203,7 @@ class Tape:
         goal = self._slot_of(loss)
         if self._fault or goal is None:
             raise TapeError(self._fault or _UNSEEN)
-        if any(getattr(p, "_backward_hooks", None) for p in self._params):
+        if any(map(_private.has_gradient_hooks, self._params)):
             raise TapeError("a hook may change its gradients")
         leaves = [values.get(p, p).detach().requires_grad_() for p in self._params]
         randomness = RandomState(self._devices)
@@ -246,7 +247,6 @@ class Tape:
 
 
 _UNSEEN = "part of its forward pass is compiled, scripted, a custom autograd function or outside any training module"
-_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 
 
 def _outcome(function: Callable[..., Any], args: Sequence[Any], result: Any) -> Any:
@@ -275,9 +275,9 @@ class _Mode(TorchFunctionMode):
 
     def discard(self, tape: Tape) -> None:
         self._tapes.discard(tape)
-        if not self._tapes and _get_current_function_mode() is self:
+        if not self._tapes and _private.innermost_function_mode() is self:
             self._is_entered = False
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

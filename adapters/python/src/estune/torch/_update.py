@@ -5,21 +5,42 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import ASGD, LBFGS, SGD, Adam, AdamW, Optimizer, Rprop
 
+from estune.torch import _private
+from estune.torch._joint import members_of
 from estune.torch._vectors import Block
+
+_UNFIT = {
+    LBFGS: "searches for its own step with many gradients",
+    Rprop: "uses its learning rate only to start its own step sizes",
+}
+
+
+def _check(optimizer: Optimizer) -> None:
+    refusal = f"estune wraps optimizers whose update is proportional to their lr, not {type(optimizer).__name__}"
+    for kind, cause in _UNFIT.items():
+        if isinstance(optimizer, kind):
+            raise TypeError(f"{refusal}, which {cause}")
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        raise TypeError(f"{refusal}, which has a parameter group with no lr")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError("estune cannot wrap a differentiable optimizer")
 
 
 class Update:
-    """The update x ← x − η·r·P⁻¹m, where r is a group's share of the largest learning rate."""
+    """The update x ← x − η·r·P⁻¹m, where r is a group's share of the largest learning rate.
+
+    P and m are known for PyTorch's own SGD, Adam and AdamW. The chain measures all others, subclasses included.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        if not isinstance(optimizer, SGD | Adam | AdamW):
-            raise TypeError(f"estune wraps SGD, Adam and AdamW of torch.optim, not {type(optimizer).__name__}")
-        if optimizer.defaults.get("differentiable"):
-            raise ValueError("estune cannot wrap a differentiable optimizer")
+        for member in members_of(optimizer):
+            _check(member)
         self._optimizer = optimizer
-        self.is_adam = not isinstance(optimizer, SGD)
+        self._lagging = [member for member in members_of(optimizer) if isinstance(member, ASGD)]
+        self.is_adam = type(optimizer) in (Adam, AdamW)
+        self.is_measured = not self.is_adam and type(optimizer) is not SGD
         self.own_step_size = 0.0
         self.ratios: list[float] = []
         self.sign = 1.0
@@ -27,7 +48,7 @@ class Update:
     def follow(self) -> None:
         """Read the settings, which a scheduler may have changed."""
         groups = self._optimizer.param_groups
-        self.sign = -1.0 if groups[0]["maximize"] else 1.0
+        self.sign = -1.0 if groups[0].get("maximize") else 1.0
         if len(groups) == 1:
             self.own_step_size, self.ratios = float(groups[0]["lr"]), [1.0]
             return
@@ -37,11 +58,17 @@ class Update:
             rates = [float(group.get("initial_lr", 0)) for group in groups]
         top = max(rates)
         self.ratios = [rate / top if top else 1.0 for rate in rates]
-        if len({bool(group["maximize"]) for group in groups}) > 1:
+        if len({bool(group.get("maximize")) for group in groups}) > 1:
             raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
+
+    def metric_ratio(self, group: int) -> float:
+        """A group's factor in the metric. That of a measured optimizer is Euclidean."""
+        return 1.0 if self.is_measured else self.ratios[group]
 
     def describe(self) -> dict[str, Any]:
         """The optimizer field of a line. Where groups differ in momentum, that with the largest rate counts."""
+        if self.is_measured:
+            return {"measured": True}
         group = self._optimizer.param_groups[self.ratios.index(1.0)]
         if self.is_adam:
             beta = float(group["betas"][0])
@@ -76,7 +103,7 @@ class Update:
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
             sizes = [p.numel() * (1 + p.is_complex()) for p in block.params]
             corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
-            torch._foreach_div_(second.split(sizes), corrections.unbind())
+            _private.divide_each(second.split(sizes), corrections.unbind())
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
     def apply(self, step_size: float) -> None:
@@ -87,9 +114,18 @@ class Update:
         groups = self._optimizer.param_groups
         own = [group["lr"] for group in groups]
         try:
-            for group, ratio in zip(groups, self.ratios, strict=True):
-                group["lr"] = step_size * ratio
+            for group, rate, ratio in zip(groups, own, self.ratios, strict=True):
+                group["lr"] = torch.full_like(rate, step_size * ratio) if torch.is_tensor(rate) else step_size * ratio
+            for member in self._lagging:
+                _renew_rates(member)
             self._optimizer.step()
         finally:
             for group, rate in zip(groups, own, strict=True):
                 group["lr"] = rate
+
+
+def _renew_rates(optimizer: ASGD) -> None:
+    """ASGD steps at a rate that it worked out a step earlier, which is too late for a cap."""
+    for group in optimizer.param_groups:
+        for state in filter(None, map(optimizer.state.get, group["params"])):
+            state["eta"].copy_(group["lr"] / (1 + group["lambd"] * group["lr"] * state["step"]) ** group["alpha"])

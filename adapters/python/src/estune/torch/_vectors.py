@@ -1,12 +1,15 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
+import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from estune.torch import _private
 
 Vector = dict[Tensor, Tensor]
 """A tensor for each parameter. A parameter that is missing counts as zero."""
@@ -16,7 +19,6 @@ _CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
 _CPU_FEW = 6  # For a single sum, joining so few tensors costs more calls than it saves.
 HUGE = 1 << 19
 """A parameter of this many elements is a block of its own on every device."""
-_flatten: Callable[[Sequence[Tensor]], Tensor] = torch._utils._flatten_dense_tensors
 _EXACT = (torch.float32, torch.float64)
 
 
@@ -37,6 +39,13 @@ def norm_sq(tensor: Tensor) -> Tensor:
     if flat.ndim != 1:
         flat = flat.ravel()
     return flat.dot(flat)
+
+
+def copied(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A copy on device. A subclass, such as torchao's quantised state, may have no clone and share what it moves."""
+    if type(tensor := tensor.detach()) is not Tensor:
+        tensor = pickle.loads(pickle.dumps(tensor))
+    return tensor.to(device, copy=True)
 
 
 def gradients(params: Iterable[Tensor]) -> Vector:
@@ -84,7 +93,7 @@ class Block:
         """One tensor for each parameter as a flat one, which may share their memory."""
         if len(tensors) == 1:
             return real(tensors[0]).ravel()
-        return real(_flatten([t.to_dense() if t.is_sparse else t for t in tensors])).ravel()
+        return real(_private.flatten([t.to_dense() if t.is_sparse else t for t in tensors])).ravel()
 
     def flat(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
         return self.join([vector[p] if p in vector else torch.zeros_like(p) for p in self.params])
@@ -105,7 +114,7 @@ class Block:
         """The terms of ‖g‖²."""
         grads = [grad for p in self.params if (grad := p.grad) is not None]
         if len(grads) > 1 and (len(grads) > _CPU_FEW or not grads[0].is_cpu):
-            grads = [_flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
+            grads = [_private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
         return [norm_sq(grad) for grad in grads]
 
 
@@ -149,6 +158,8 @@ class Sums:
     def __init__(self) -> None:
         self._totals: defaultdict[str, float] = defaultdict(float)
         self._waiting: list[tuple[str, Tensor, float]] = []
+        self.carried: Tensor | None = None
+        """A flat float32 tensor that fetch brings to the host along with the sums."""
 
     def add(self, name: str, value: Tensor | float, weight: float = 1.0) -> None:
         if not isinstance(value, Tensor):
@@ -160,9 +171,14 @@ class Sums:
 
     def fetch(self) -> defaultdict[str, float]:
         """Bring the numbers to the host in one transfer, and add them up there in double precision."""
-        if self._waiting:
-            device = self._waiting[0][1].device
-            values = torch.stack([value.to(device).reshape(()) for _, value, _ in self._waiting]).tolist()
-            for (name, _, weight), value in zip(self._waiting, values, strict=True):
+        scalars, carried = [value for _, value, _ in self._waiting], self.carried
+        if scalars:
+            values = torch.stack([value.to(scalars[0].device).reshape(()) for value in scalars])
+            if carried is not None:
+                both = torch.cat([values, carried.to(values.device)]).cpu()
+                values, carried = both.split([len(values), len(carried)])
+            for (name, _, weight), value in zip(self._waiting, values.tolist(), strict=True):
                 self._totals[name] += weight * value
+        if carried is not None:
+            self.carried = carried.to("cpu", torch.float32)
         return self._totals

@@ -1,12 +1,14 @@
 """The entry point, which checks its arguments and puts the parts together."""
 
 import os
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, cast
 
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from estune.torch._joint import Joint, params_of
 from estune.torch._optimizer import TunedOptimizer
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Settings
@@ -14,8 +16,21 @@ from estune.torch._sampler import BatchSampler
 from estune.torch._sizes import Sizes
 
 
+def _as_one(given: Optimizer | Sequence[Optimizer]) -> Optimizer:
+    members = list(given) if isinstance(given, list | tuple) else [given]
+    if not members:
+        raise ValueError("the list of optimizers is empty")
+    for member in members:
+        if not isinstance(member, Optimizer):
+            raise TypeError(f"estune wraps a torch.optim.Optimizer or a list of them, not {type(member).__name__}")
+        if isinstance(member, TunedOptimizer):
+            raise TypeError("this optimizer is wrapped already")
+    optimizers = cast(list[Optimizer], members)
+    return Joint(optimizers) if len(optimizers) > 1 else optimizers[0]
+
+
 def wrap(
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
     mode: Literal["auto", "guard", "monitor"] | None = None,
     total_steps: int | None = None,
@@ -34,7 +49,8 @@ def wrap(
     """Return an optimizer that takes optimizer's steps at the size that estune chooses.
 
     Args:
-        optimizer: SGD, Adam or AdamW. The learning rates of its groups keep their ratios.
+        optimizer: Any optimizer whose update is proportional to its lr, or a list of them with different parameters of
+            one model. The learning rates of all groups keep their ratios.
         mode: "auto" (the default) finds the step size, "guard" follows the optimizer's own while that is safe, and
             "monitor" only measures.
         total_steps: The length of the run, in batches of the first size.
@@ -55,6 +71,7 @@ def wrap(
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
+    optimizer = _as_one(optimizer)
     counts = {
         "total_steps": total_steps,
         "total_samples": total_samples,
@@ -71,5 +88,5 @@ def wrap(
     settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
     flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
     sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
-    ranks = Ranks(distributed, optimizer.param_groups[0]["params"][0].device)
+    ranks = Ranks(distributed, params_of(optimizer)[0].device)
     return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
