@@ -1,7 +1,7 @@
 // Package reduce turns gradients into the few numbers that a chain observes.
 //
 // It reads each gradient once and accumulates in float64, whatever the gradients' type. It uses AVX2 when built with
-// GOEXPERIMENT=simd, and several threads for large inputs. Neither changes a bit of any result.
+// GOEXPERIMENT=simd, and several threads for long gradients. Neither changes a bit of any result.
 package reduce
 
 import (

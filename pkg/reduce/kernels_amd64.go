@@ -7,7 +7,7 @@ import (
 	"unsafe"
 )
 
-var hasAVX2 = archsimd.X86.AVX2() && archsimd.X86.FMA()
+var hasAVX2 = archsimd.X86.AVX2()
 
 type vector = archsimd.Float64x4
 
@@ -70,39 +70,22 @@ func addRow[T Float](sum []float64, row []T, weight float64) float64 {
 	return joinLanes(&norms) + addRest(sum, row, weight, 4*q)
 }
 
-// addFourRows32 is the loop of addFourRows over a width of whole lanes. It is in assembly because the compiler has only
-// the multiply-add that overwrites a factor, and the copies cost a quarter of the speed. Fusing changes no result, as
-// the product of two float32 values is exact in float64.
-//
-//go:noescape
-func addFourRows32(sum *float64, rows *[4][]float32, width int, weights, norms *[4]float64)
-
-func addFourRows64(sum []float64, rows *[4][]float64, weights, norms *[4]float64) {
-	r0, r1, r2, r3 := rows[0], rows[1], rows[2], rows[3]
+// addFourRows takes rows that are as long as sum.
+func addFourRows[T Float](sum []float64, rows *[4][]T, weights, norms *[4]float64) {
+	if !hasAVX2 {
+		addFourRowsPortable(sum, rows, weights, norms)
+		return
+	}
+	r0, r1, r2, r3, whole := rows[0], rows[1], rows[2], rows[3], len(sum)&^(lanes-1)
 	w0, w1 := archsimd.BroadcastFloat64x4(weights[0]), archsimd.BroadcastFloat64x4(weights[1])
 	w2, w3 := archsimd.BroadcastFloat64x4(weights[2]), archsimd.BroadcastFloat64x4(weights[3])
 	var n0, n1, n2, n3 vector
-	for j := 0; j < len(sum); j += lanes {
+	for j := 0; j < whole; j += lanes {
 		x0, x1, x2, x3 := load(r0, j), load(r1, j), load(r2, j), load(r3, j)
 		n0, n1, n2, n3 = n0.Add(x0.Mul(x0)), n1.Add(x1.Mul(x1)), n2.Add(x2.Mul(x2)), n3.Add(x3.Mul(x3))
 		store(sum, j, load(sum, j).Add(x0.Mul(w0)).Add(x1.Mul(w1)).Add(x2.Mul(w2)).Add(x3.Mul(w3)))
 	}
-	joinFour(norms, n0, n1, n2, n3)
-}
-
-// addFourRows takes rows that are as long as sum.
-func addFourRows[T Float](sum []float64, rows *[4][]T, weights, norms *[4]float64) {
-	whole := len(sum) &^ (lanes - 1)
-	switch {
-	case !hasAVX2:
-		addFourRowsPortable(sum, rows, weights, norms)
-		return
-	case unsafe.Sizeof(T(0)) == 4:
-		addFourRows32(unsafe.SliceData(sum), (*[4][]float32)(unsafe.Pointer(rows)), whole, weights, norms)
-	default:
-		addFourRows64(sum[:whole], (*[4][]float64)(unsafe.Pointer(rows)), weights, norms)
-	}
-	if whole < len(sum) {
+	if joinFour(norms, n0, n1, n2, n3); whole < len(sum) {
 		for i, row := range rows {
 			norms[i] += addRest(sum, row, weights[i], whole)
 		}

@@ -33,7 +33,7 @@ func bothTypes(t *testing.T, single, double func(*testing.T)) {
 	t.Run("float64", double)
 }
 
-// shapes reach every path: short rows, rests of rows and of lanes, several tiles, bands, and both at once.
+// shapes reach every path: short rows, rests of rows and of lanes, several tiles, and threads.
 var shapes = [][2]int{{1, 1}, {3, 2}, {9, 7}, {64, 100}, {5, 3*tileWidth + 1}, {7, 9 * tileWidth}, {30001, 11}, {131, tileWidth + 6}}
 
 func TestAgainstTheDefinition(t *testing.T) {
