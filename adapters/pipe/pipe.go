@@ -34,8 +34,6 @@ type Options struct {
 	NeedsOwnStepSize bool
 	// Terse cuts a step's reply down to what the loop must act on.
 	Terse bool
-	// AfterReply, if set, is called once a reply is on its way, for work that the loop need not wait for.
-	AfterReply func()
 }
 
 // Server answers the lines of one run.
@@ -73,9 +71,6 @@ func (s *Server) Serve(r io.Reader, w io.Writer) error {
 		}
 		if err := out.Flush(); err != nil {
 			return fmt.Errorf("writing a reply: %w", err)
-		}
-		if s.options.AfterReply != nil {
-			s.options.AfterReply()
 		}
 	}
 }

@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"path/filepath"
 	"strconv"
 
 	"github.com/spf13/cobra"
+
+	"github.com/estune/estune/pkg/runlog"
 )
 
 // readInput reads a file, the log in a run's folder, or standard input for "-", and names it in any error.
@@ -16,9 +17,7 @@ func readInput[T any](cmd *cobra.Command, path string, read func(io.Reader) (T, 
 	if path == "-" {
 		return read(cmd.InOrStdin())
 	}
-	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		path = filepath.Join(path, "run.jsonl")
-	}
+	path = runlog.Locate(path)
 	file, err := os.Open(path)
 	if err != nil {
 		return result, err

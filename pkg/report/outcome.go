@@ -2,8 +2,6 @@ package report
 
 import (
 	"fmt"
-	"math"
-	"slices"
 	"strings"
 
 	"github.com/estune/estune/pkg/chain"
@@ -34,7 +32,7 @@ func (r *run) outcome() finding {
 	if last > first {
 		f.Lead, f.Trouble = strings.Replace(f.Lead, "went", "rose", 1), true
 	}
-	if caveats := r.caveats(first, last); caveats != nil {
+	if caveats := r.caveats(); caveats != nil {
 		f.Lead, f.Trouble = strings.TrimSuffix(f.Lead, ".")+", but "+strings.Join(caveats, ", and ")+".", true
 	}
 	if !r.testAccuracy.isEmpty() {
@@ -44,34 +42,10 @@ func (r *run) outcome() finding {
 	return f
 }
 
-const (
-	// A run is far above its best if it has given up setbackShare of its progress, and setbackNoise times a small
-	// difference between two of its stretches. It is cut into at most that many.
-	setbackShare, setbackNoise, stretches = 0.25, 12, 32
-	// manySkips is the number of skipped steps that is worth the first sentence wherever they fall.
-	manySkips = 25
-)
-
-// setback returns the best loss, if the last is far above it.
-func (r *run) setback(first, last float64) (best float64, isFar bool) {
-	parts := r.loss.coarse(stretches)
-	if len(parts) < stretches/2 {
-		return 0, false
-	}
-	best = parts[0].mean
-	var differences []float64
-	for i, part := range parts[1:] {
-		best, differences = min(best, part.mean), append(differences, math.Abs(part.mean-parts[i].mean))
-	}
-	slices.Sort(differences)
-	// The lower quartile still shows the noise if the run was wild for half of its length.
-	return best, last-best > setbackShare*max(0, first-best)+setbackNoise*differences[len(differences)/4]
-}
-
 // caveats are what a reader must know along with the loss.
-func (r *run) caveats(first, last float64) (caveats []string) {
-	if best, isFar := r.setback(first, last); isFar {
-		caveats = append(caveats, "it ended far above its best of "+rounded(best))
+func (r *run) caveats() (caveats []string) {
+	if rise, ok := r.setback.Get(); ok {
+		caveats = append(caveats, "it ended far above its best, by "+rounded(rise))
 	}
 	lateSkips := !r.skippedLoss.isEmpty() && float64(r.skippedLoss.tail(0)[0].last.step) > 0.95*float64(r.updated.step)
 	switch {
@@ -80,7 +54,7 @@ func (r *run) caveats(first, last float64) (caveats []string) {
 			counted(r.skipped, "step"), rounded(r.skippedLoss.lateMean())))
 	case r.lastSkips > 1:
 		caveats = append(caveats, "the run skipped its last "+counted(r.lastSkips, "step"))
-	case r.skipped >= manySkips:
+	case len(r.notices.of(chain.EventSkipping)) > 0:
 		caveats = append(caveats, "the run skipped "+counted(r.skipped, "step"))
 	}
 	if len(r.notices.of(chain.EventPluginFailed)) > 0 {

@@ -17,15 +17,14 @@ import (
 	"strings"
 
 	"github.com/natefinch/atomic"
+
+	"github.com/estune/estune/pkg/runlog"
 )
 
 // MaxRuns is the most runs in one report.
 const MaxRuns = 32
 
 var errTooManyRuns = fmt.Errorf("a report takes at most %d runs", MaxRuns)
-
-// logName is the log's name in a run's folder.
-const logName = "run.jsonl"
 
 var (
 	//go:embed page.html
@@ -54,7 +53,7 @@ func WriteFile(path string, logs ...string) error {
 // ReadFiles adds logs, each of which is a file or a run's folder.
 func (r *Report) ReadFiles(logs ...string) error {
 	for _, log := range logs {
-		if err := r.readFile(log); err != nil {
+		if err := r.readFile(runlog.Locate(log)); err != nil {
 			return err
 		}
 	}
@@ -62,16 +61,13 @@ func (r *Report) ReadFiles(logs ...string) error {
 }
 
 func (r *Report) readFile(path string) error {
-	if info, err := os.Stat(path); err == nil && info.IsDir() {
-		path = filepath.Join(path, logName)
-	}
 	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
 	name := filepath.Base(path)
-	if absolute, err := filepath.Abs(path); err == nil && name == logName {
+	if absolute, err := filepath.Abs(path); err == nil && name == runlog.FileName {
 		name = filepath.Base(filepath.Dir(absolute))
 	}
 	if err := r.Read(file, name); err != nil {

@@ -92,9 +92,10 @@ func TestTheFirstSentenceHasTheTrouble(t *testing.T) {
 	falling := func(step int64, in *chain.Input) { in.Observation.Loss /= float64(step) }
 	event := func(name string) string { return fmt.Sprintf(`{"event":%q,"step":1,"message":"m"}`+"\n", name) }
 	for want, log := range map[string]string{
-		"but it ended far above its best of 0.00": logOf(1, 400, func(step int64, in *chain.Input) {
+		"but it ended far above its best, by 0.6.": logOf(1, 400, func(step int64, in *chain.Input) {
 			if falling(step, in); step > 300 {
 				in.Observation.Loss += 0.6
+				in.Signals.Put(chain.Reading{Signal: signals.Setback, Number: chain.Known(0.6)})
 			}
 		}),
 		"but the run skipped 3 steps, near the end at a loss of 4,680.": logOf(1, 400, falling) + logOf(401, 403, func(_ int64, in *chain.Input) {
@@ -103,6 +104,7 @@ func TestTheFirstSentenceHasTheTrouble(t *testing.T) {
 		"but the run skipped its last 9 steps.": logOf(1, 400, falling) + logOf(401, 409, func(_ int64, in *chain.Input) {
 			in.Step, in.Observation.NonFinite, in.Decision = 400, true, chain.Decision{Skip: true, BatchSize: 32}
 		}),
+		"but the run skipped 1 step.":            logOf(1, 1, func(_ int64, in *chain.Input) { in.Decision.Skip = true }) + event(chain.EventSkipping) + logOf(1, 400, falling),
 		"but a plugin failed.":                   logOf(1, 400, falling) + event(chain.EventPluginFailed),
 		"but the run's length was not given, so": logOf(1, 400, falling) + event(chain.EventUnknownLength),
 	} {
@@ -315,7 +317,7 @@ func FuzzAnyNumbersCanBeDrawn(f *testing.F) {
 //
 //	go test ./pkg/report -run '^$' -bench MillionSteps
 func BenchmarkMillionSteps(b *testing.B) {
-	log, page := filepath.Join(b.TempDir(), logName), filepath.Join(b.TempDir(), "report.html")
+	log, page := filepath.Join(b.TempDir(), runlog.FileName), filepath.Join(b.TempDir(), "report.html")
 	file, err := os.Create(log)
 	if err != nil {
 		b.Fatal(err)

@@ -40,6 +40,8 @@ type run struct {
 	cutOff, resumed bool
 	// isOpenEnded says that the last update did not know the length of the run.
 	isOpenEnded bool
+	// setback is that signal at the last step.
+	setback chain.Value
 }
 
 // estimate is a constant of the fit with its interval.
@@ -115,6 +117,9 @@ func (r *run) isRestartedBy(record runlog.Record) bool {
 }
 
 func (r *run) add(record runlog.Record) {
+	if record.Step != nil {
+		r.setback = record.Step.Signals.Number(signals.Setback)
+	}
 	switch {
 	case record.Step != nil && record.Step.Decision.GoBack:
 		r.recoveries++

@@ -2,7 +2,6 @@
 package pipecmd
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -13,7 +12,9 @@ import (
 	"github.com/estune/estune/adapters/config"
 	"github.com/estune/estune/adapters/pipe"
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/chainflags"
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/runlog"
 	"github.com/estune/estune/pkg/schedule"
 )
 
@@ -54,8 +55,6 @@ func (f *flags) plan() (*config.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	o.Mode = cmp.Or(recipe.Mode(f.mode), o.Mode)
-	o.Settings.StepSize.Schedule = cmp.Or(schedule.Kind(f.schedule), o.Settings.StepSize.Schedule)
 	if f.options.Steps < 0 {
 		return nil, fmt.Errorf("--steps is %d; it cannot be negative", f.options.Steps)
 	}
@@ -64,18 +63,11 @@ func (f *flags) plan() (*config.File, error) {
 		if err != nil || !(rate > 0 && rate <= math.MaxFloat64) {
 			return nil, fmt.Errorf("--lr is %q; it must be auto or a positive number", f.rate)
 		}
-		if o.Mode == recipe.Auto {
-			return nil, errors.New("the mode auto chooses the step size itself; leave out --lr, or use --mode guard")
-		}
-		if f.options.StepSize = chain.Known(rate); o.Mode == "" {
-			o.Mode = recipe.Guard
-		}
+		f.options.StepSize = chain.Known(rate)
 	}
-	if o.Mode == recipe.Monitor && f.schedule != "" {
-		return nil, errors.New("the mode monitor changes no step size; leave out --schedule")
-	}
+	err = chainflags.Flags{HasRate: f.rate != "auto", Mode: recipe.Mode(f.mode), Schedule: schedule.Kind(f.schedule)}.Apply(&o.Options)
 	f.options.NeedsOwnStepSize = o.Mode == recipe.Guard
-	return o, nil
+	return o, err
 }
 
 func (f *flags) serve(cmd *cobra.Command) (err error) {
@@ -84,12 +76,12 @@ func (f *flags) serve(cmd *cobra.Command) (err error) {
 		return err
 	}
 	if f.log != "" {
-		log, openErr := openLog(f.log, cmd.ErrOrStderr())
+		log, openErr := runlog.Open(f.log)
 		if openErr != nil {
 			return openErr
 		}
 		defer func() { err = errors.Join(err, log.Close()) }()
-		plan.Logger, f.options.AfterReply = &log.logger, log.flush
+		plan.Logger, log.Warnings = log.Logger, cmd.ErrOrStderr()
 	}
 	c, err := plan.NewChain()
 	if err != nil {

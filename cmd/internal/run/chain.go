@@ -6,6 +6,7 @@ import (
 
 	"github.com/estune/estune/adapters/config"
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/chainflags"
 	"github.com/estune/estune/pkg/schedule"
 	"github.com/estune/estune/plugins/tensorboard"
 )
@@ -16,20 +17,15 @@ func chainConfig(s *Settings) (*config.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	switch automatic := s.Rate == AutoRate; {
-	case automatic && cmp.Or(file.Mode, recipe.Auto) != recipe.Auto:
+	flags := chainflags.Flags{HasRate: s.Rate != AutoRate, Schedule: s.Schedule}
+	isConstant := cmp.Or(s.Schedule, file.Settings.StepSize.Schedule, schedule.Constant) == schedule.Constant
+	switch {
+	case !flags.HasRate && cmp.Or(file.Mode, recipe.Auto) != recipe.Auto:
 		return nil, fmt.Errorf("%s sets the mode %s, which follows a rate of your own; give one with --lr", s.Config, file.Mode)
-	case file.Mode == recipe.Monitor && cmp.Or(s.Schedule, schedule.Constant) != schedule.Constant:
-		return nil, fmt.Errorf("%s sets the mode %s, which leaves the rate alone, so --schedule cannot apply", s.Config, file.Mode)
-	case !automatic && s.Unguarded && cmp.Or(s.Schedule, file.Settings.StepSize.Schedule, schedule.Constant) == schedule.Constant:
-		if file.Mode != recipe.Guard {
-			file.Mode = recipe.Monitor
-		}
-	case !automatic && file.Mode != recipe.Monitor:
-		file.Mode = recipe.Guard
+	case flags.HasRate && s.Unguarded && isConstant && file.Mode != recipe.Guard:
+		flags.Mode = recipe.Monitor
 	}
-	file.Settings.StepSize.Schedule = cmp.Or(s.Schedule, file.Settings.StepSize.Schedule)
-	return file, nil
+	return file, flags.Apply(&file.Options)
 }
 
 // addTensorBoard leaves a folder that the file names as it is.

@@ -15,11 +15,12 @@ import (
 	"github.com/natefinch/atomic"
 
 	"github.com/estune/estune/pkg/report"
+	"github.com/estune/estune/pkg/runlog"
 )
 
 // The files of a run's folder.
 const (
-	LogFile     = "run.jsonl"
+	LogFile     = runlog.FileName
 	SummaryFile = "summary.json"
 	ReportFile  = "report.html"
 

@@ -88,7 +88,7 @@ func interruptAt(t *testing.T, step int, o Options) {
 }
 
 // incidental is all in which the logs and summaries of two equal runs may differ.
-var incidental = regexp.MustCompile(`"(seconds|name)": ?[^,}]*`)
+var incidental = regexp.MustCompile(`"(seconds|name|time)": ?[^,}]*`)
 
 // wantSameEnd compares the logs, the summaries and every variable of two finished runs.
 func wantSameEnd(t *testing.T, got, want string) {

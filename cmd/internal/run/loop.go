@@ -1,6 +1,7 @@
 package run
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -108,7 +109,7 @@ func (s *session) review(ctx context.Context) error {
 		test, err = s.evaluator.score(ctx, s.task.Data.Test, s.task.Data.Test.Len())
 	}
 	if err == nil && s.options.Observe != nil {
-		err = s.options.Observe(ctx, Moment{s.task, s.at.Step, tuner.Steps(), tuner.Samples(), &s.logger, s.folder.File(LogFile)})
+		err = s.options.Observe(ctx, Moment{s.task, s.at.Step, tuner.Steps(), tuner.Samples(), s.log.Logger, s.folder.File(LogFile)})
 	}
 	if err == nil {
 		err = s.logScores(score{}, test)
@@ -117,10 +118,7 @@ func (s *session) review(ctx context.Context) error {
 		return err
 	}
 	s.at.Reviewed = true
-	if err := s.log.check(); err != nil {
-		return err
-	}
-	return ctx.Err()
+	return cmp.Or(s.log.Err(), ctx.Err())
 }
 
 func (s *session) logScores(training, test score) error {
@@ -130,7 +128,7 @@ func (s *session) logScores(training, test score) error {
 	tuner := s.trainer.Chain()
 	return runlog.Eval{
 		Step: tuner.Steps(), Samples: tuner.Samples(), TrainLoss: training.loss, TestLoss: test.loss, TestAccuracy: test.accuracy,
-	}.Log(&s.logger)
+	}.Log(s.log.Logger)
 }
 
 // finish comes after the last checkpoint, so resuming a run that has ended does this again.
@@ -156,7 +154,10 @@ func (s *session) finish(ctx context.Context) (*Summary, error) {
 		summary.Failures = append(slices.Clip(summary.Failures), fmt.Sprintf("the loss ended %.3g above its best", rise))
 	}
 	end := runlog.End{Step: summary.Updates, Samples: summary.Samples, Seconds: summary.Seconds, Reason: summary.StopReason}
-	if err := errors.Join(s.logScores(training, test), end.Log(&s.logger), s.log.sync()); err != nil {
+	if err := errors.Join(s.logScores(training, test), end.Log(s.log.Logger)); err != nil {
+		return nil, err
+	}
+	if _, err := s.log.Sync(); err != nil {
 		return nil, err
 	}
 	if err := s.folder.WriteJSON(SummaryFile, summary); err != nil {

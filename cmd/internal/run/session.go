@@ -3,7 +3,7 @@ package run
 import (
 	"errors"
 	"fmt"
-	"path/filepath"
+	"io"
 	"time"
 
 	"github.com/gomlx/gomlx/ml/train/loss"
@@ -31,8 +31,9 @@ type session struct {
 	options Options
 	task    *Task
 	folder  *Folder
-	log     *logFile
-	logger  zerolog.Logger
+	log     *runlog.File
+	// logTo stands for the log in the chain's logger, which is made before the log is opened.
+	logTo   struct{ io.Writer }
 	display *display
 
 	trainer   *gomlx.Trainer
@@ -85,10 +86,7 @@ func (s *session) open(saved *checkpoint) error {
 
 func (s *session) buildTrainer(plan *config.File) (err error) {
 	task, settings := s.task, &s.task.Settings
-	// The chain copies the logger, and the log is opened after it.
-	s.log = new(logFile)
-	s.logger = zerolog.New(s.log)
-	plan.Logger = &s.logger
+	plan.Logger = new(zerolog.New(&s.logTo).With().Timestamp().Logger())
 	if s.options.TensorBoard || s.options.Resume && s.folder.Holds(tensorboard.Name) != "" {
 		addTensorBoard(plan, s.folder.File(tensorboard.Name))
 	}
@@ -115,25 +113,6 @@ func (s *session) restore(saved *checkpoint, draws *sampler.Sampler) error {
 	return s.trainer.Restore(saved.Trainer)
 }
 
-func (s *session) openLog(size int64, plan *config.File) error {
-	opened, err := openLog(s.folder.File(LogFile), size)
-	if err != nil {
-		return fmt.Errorf("opening the log: %w", err)
-	}
-	*s.log = *opened
-	if s.log.size < size {
-		s.display.say(fmt.Sprintf("%s is shorter than it was at the checkpoint, so it will lack some steps", s.folder.File(LogFile)))
-	}
-	if s.log.size > 0 {
-		return nil
-	}
-	description, err := plan.Record()
-	if err != nil {
-		return err
-	}
-	return runlog.Start{Name: filepath.Base(s.folder.Path), Settings: s.task.Settings.flags(), Chain: description}.Log(&s.logger)
-}
-
 func (s *session) seconds() float64 {
 	now := time.Now()
 	s.at.Seconds, s.started = s.at.Seconds+now.Sub(s.started).Seconds(), now
@@ -142,7 +121,8 @@ func (s *session) seconds() float64 {
 
 // save syncs the log first, so that a checkpoint never counts on lines that a crash could lose.
 func (s *session) save() error {
-	if err := s.log.sync(); err != nil {
+	logBytes, err := s.log.Sync()
+	if err != nil {
 		return err
 	}
 	trainer, err := s.trainer.Save()
@@ -152,7 +132,7 @@ func (s *session) save() error {
 	s.seconds()
 	err = s.folder.saveCheckpoint(&checkpoint{
 		Settings: s.task.Settings, DataChecksum: s.dataChecksum, Position: s.at, Sampler: s.batches.State(),
-		LogBytes: s.log.size, Trainer: trainer, Variables: variablesOf(s.task.Store),
+		LogBytes: logBytes, Trainer: trainer, Variables: variablesOf(s.task.Store),
 	})
 	if err == nil {
 		s.savedAt, s.savedStep = time.Now(), s.at.Step
@@ -167,8 +147,8 @@ func (s *session) close() (err error) {
 	if s.trainer != nil {
 		err = s.trainer.Close()
 	}
-	if s.log != nil && s.log.file != nil {
-		s.log.close()
+	if s.log != nil {
+		_ = s.log.Close() // A run that succeeds has synced it.
 	}
 	if s.task != nil {
 		s.task.Store.Finalize()

@@ -99,7 +99,7 @@ func TestMeasurementsMatchTheFormulas(t *testing.T) {
 func events(t *testing.T, folder, names string) []string {
 	log, err := os.ReadFile(filepath.Join(folder, run.LogFile))
 	check(t, err)
-	return regexp.MustCompile(`"event":"(`+names+`)".*`).FindAllString(string(log), -1)
+	return regexp.MustCompile(`"event":"(`+names+`)".*`).FindAllString(regexp.MustCompile(`,"time":"[^"]*"`).ReplaceAllString(string(log), ""), -1)
 }
 
 func TestMeasuringDoesNotDisturbTraining(t *testing.T) {
