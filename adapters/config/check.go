@@ -22,7 +22,7 @@ func (f *File) Externals() []string {
 func (f *File) Subject(name string) (conformance.Subject, error) {
 	// As in a replay, the built-ins write no files: these runs are made up.
 	options := f.Options.Record().Options()
-	subject := conformance.Subject{Company: func() ([]chain.Plugin, error) { return buildBuiltins(options) }}
+	subject := conformance.Subject{Others: func() ([]chain.Plugin, error) { return buildBuiltins(options) }}
 	switch i := slices.Index(f.Externals(), name); {
 	case i >= 0:
 		inStep := *f

@@ -14,6 +14,8 @@ import (
 	"path/filepath"
 	"slices"
 
+	"github.com/goccy/go-yaml/ast"
+
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/remote"
 )
@@ -31,11 +33,11 @@ type File struct {
 	path      string
 	externals []*external
 	// wiring is the key that is blamed if the plugins do not fit together.
-	wiring *node
+	wiring node
 }
 
 type external struct {
-	key      *node
+	key      node
 	command  remote.Command
 	settings entry
 }
@@ -64,7 +66,7 @@ func (f *File) load(path string) (*File, error) {
 	return f, nil
 }
 
-func (f *File) read(root *node) error {
+func (f *File) read(root node) error {
 	top, err := root.fields("key", []string{"mode", "chain", "without", "settings", "external"})
 	if err != nil {
 		return err
@@ -119,7 +121,7 @@ func (f *File) readChain(chain, without entry) (err error) {
 func isExternal(name string) bool { return !slices.Contains(recipe.Names(), name) }
 
 // readNames reads a list of plugins. It returns nil only if there is no list.
-func (f *File) readNames(list *node) ([]string, error) {
+func (f *File) readNames(list node) ([]string, error) {
 	if list.isEmpty() {
 		return nil, nil
 	}
@@ -141,7 +143,7 @@ func (f *File) readExternals(section entry) error {
 	if section.value.isEmpty() {
 		return nil
 	}
-	if section.value.kind != mapNode {
+	if !section.value.is(ast.MappingType) {
 		return section.value.errorf("`external` needs each plugin's name as a key, with its `command` under it")
 	}
 	dir, err := filepath.Abs(filepath.Dir(f.path))
@@ -149,9 +151,9 @@ func (f *File) readExternals(section entry) error {
 		return err
 	}
 	f.wiring = section.key
-	for _, plugin := range section.value.entries {
-		if _, taken := find(plugin.key.text, f.names()); taken || plugin.key.text == "" {
-			return plugin.key.errorf("the name %q is taken; give this plugin another", plugin.key.text)
+	for _, plugin := range section.value.entries() {
+		if _, taken := find(plugin.key.text(), f.names()); taken || plugin.key.text() == "" {
+			return plugin.key.errorf("the name %q is taken; give this plugin another", plugin.key.text())
 		}
 		command, err := readCommand(plugin)
 		if err != nil {

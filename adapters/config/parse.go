@@ -26,67 +26,65 @@ const (
 
 var lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
 
-// parse reads YAML into nodes.
-func parse(source io.Reader) (root *node, err error) {
+// parse reads YAML.
+func parse(source io.Reader) (root node, err error) {
 	data, err := io.ReadAll(io.LimitReader(transform.NewReader(source, unicode.BOMOverride(unicode.UTF8.NewDecoder())), maxFileSize+1))
 	if err != nil {
-		return nil, err
+		return root, err
 	}
 	if len(data) > maxFileSize {
-		return nil, fmt.Errorf("the file is over the limit of %d KiB; is it a configuration?", maxFileSize>>10)
+		return root, fmt.Errorf("the file is over the limit of %d KiB; is it a configuration?", maxFileSize>>10)
 	}
 	if slices.Contains(data, 0) {
-		return nil, errors.New("the file is not text; save it as UTF-8")
+		return root, errors.New("the file is not text; save it as UTF-8")
 	}
 	defer func() {
 		if cause := recover(); cause != nil { // The YAML parser panics on some malformed input.
-			root, err = nil, fmt.Errorf("the file is not valid YAML: %v", cause)
+			root, err = node{}, fmt.Errorf("the file is not valid YAML: %v", cause)
 		}
 	}()
 	text := lineEnds.Replace(string(data))
 	tokens := lexer.Tokenize(text)
 	if err := checkTokens(tokens); err != nil {
-		return nil, err
+		return root, err
 	}
 	file, err := parser.Parse(tokens, 0)
 	if syntax, ok := errors.AsType[yaml.Error](err); ok && syntax.GetToken() != nil {
-		return nil, syntaxError(text, at(syntax.GetToken()), syntax.GetMessage())
+		return root, syntaxError(text, syntax.GetToken(), syntax.GetMessage())
 	} else if err != nil {
-		return nil, err
+		return root, err
 	}
-	b := builder{anchors: map[string]anchor{}}
+	b := expander{anchors: map[string]anchor{}}
 	for _, document := range file.Docs {
 		if _, isDirective := document.Body.(*ast.DirectiveNode); isDirective || document.Body == nil {
 			continue
 		}
-		if root != nil {
-			return nil, at(document.Body.GetToken()).errorf("a second document starts here; a configuration is one")
+		if root.Node != nil {
+			return root, errorAt(document.Body.GetToken(), "a second document starts here; a configuration is one")
 		}
-		if root, err = b.build(document.Body, 0); err != nil {
-			return nil, err
+		if root.Node, err = b.expand(document.Body, 0); err != nil {
+			return root, err
 		}
 	}
 	return root, nil
 }
 
 // syntaxError quotes the line, which shows a stray title, or a space that only looks like one.
-func syntaxError(text string, place *node, message string) error {
+func syntaxError(text string, place *token.Token, message string) error {
 	lines := strings.Split(text, "\n")
-	line := lines[min(max(place.line, 1), len(lines))-1]
+	line := lines[min(max(place.Position.Line, 1), len(lines))-1]
 	if strings.ContainsRune(line, '\u00a0') {
 		message = "it has a non-breaking space where a plain one belongs"
 	}
-	return place.errorf("not valid YAML: %s; the line is %.80q", message, line)
+	return errorAt(place, "not valid YAML: %s; the line is %.80q", message, line)
 }
 
-func at(t *token.Token) *node { return &node{line: t.Position.Line, column: t.Position.Column} }
-
-func (n *node) tooDeep() error {
-	return n.errorf("the nesting is over the limit of %d levels", maxDepth)
+func tooDeep(t *token.Token) error {
+	return errorAt(t, "the nesting is over the limit of %d levels", maxDepth)
 }
 
-func (n *node) tooMany() error {
-	return n.errorf("the file is over the limit of %d keys and values, counting what aliases stand for", maxValues)
+func tooMany(t *token.Token) error {
+	return errorAt(t, "the file is over the limit of %d keys and values, counting what aliases stand for", maxValues)
 }
 
 // checkTokens applies the limits before the parser, whose time grows with the square of depth and of length.
@@ -107,10 +105,10 @@ func checkTokens(tokens token.Tokens) error {
 			}
 		}
 		if brackets+onLine > maxDepth {
-			return at(t).tooDeep()
+			return tooDeep(t)
 		}
 		if entries > maxValues/2 {
-			return at(t).tooMany()
+			return tooMany(t)
 		}
 	}
 	return nil
@@ -118,96 +116,89 @@ func checkTokens(tokens token.Tokens) error {
 
 // anchor is a node that aliases may repeat, with the number of nodes in it.
 type anchor struct {
-	node *node
+	node ast.Node
 	size int
 }
 
-type builder struct {
+type expander struct {
 	anchors map[string]anchor
 	size    int
 }
 
-func (b *builder) build(source ast.Node, depth int) (n *node, err error) {
-	n = at(source.GetToken())
-	if b.size++; b.size > maxValues {
-		return nil, n.tooMany()
-	}
-	if depth > maxDepth {
-		return nil, n.tooDeep()
+// expand puts in the place of anchors, aliases and merges what they stand for, and refuses what is not read.
+func (x *expander) expand(source ast.Node, depth int) (_ ast.Node, err error) {
+	n := node{source}
+	if x.size++; x.size > maxValues {
+		return nil, tooMany(n.GetToken())
+	} else if depth > maxDepth {
+		return nil, tooDeep(n.GetToken())
 	}
 	switch source := source.(type) {
-	case *ast.NullNode:
 	case *ast.AnchorNode:
-		before := b.size
-		n, err = b.build(source.Value, depth+1)
-		b.anchors[source.Name.GetToken().Value] = anchor{node: n, size: b.size - before}
+		before := x.size
+		n.Node, err = x.expand(source.Value, depth+1)
+		x.anchors[source.Name.GetToken().Value] = anchor{n.Node, x.size - before}
 	case *ast.AliasNode:
 		name := source.Value.GetToken().Value
-		target, ok := b.anchors[name]
+		target, ok := x.anchors[name]
 		if !ok {
 			return nil, n.errorf("no anchor &%s comes before this alias", name)
+		} else if x.size += target.size; x.size > maxValues {
+			return nil, tooMany(n.GetToken())
 		}
-		if b.size += target.size; b.size > maxValues {
-			return nil, n.tooMany()
-		}
-		n = target.node
+		n.Node = target.node
 	case *ast.SequenceNode:
-		n.kind, n.items = listNode, make([]*node, len(source.Values))
-		for i := 0; i < len(n.items) && err == nil; i++ {
-			n.items[i], err = b.build(source.Values[i], depth+1)
+		for i := 0; i < len(source.Values) && err == nil; i++ {
+			source.Values[i], err = x.expand(source.Values[i], depth+1)
 		}
 	case *ast.MappingNode:
-		err = b.fillMap(n, source, depth)
-	case *ast.LiteralNode:
-		n.kind, n.text, n.isQuoted = scalarNode, source.Value.Value, true
+		err = x.expandMap(source, depth)
+	case *ast.TagNode:
+		err = n.errorf("tags such as %s are not read; put text in quotes", n.GetToken().Value)
 	case ast.ScalarNode:
-		t := source.GetToken()
-		n.kind, n.text, n.isQuoted = scalarNode, t.Value, t.Type == token.SingleQuoteType || t.Type == token.DoubleQuoteType
-		if t.Type == token.TagType {
-			err = n.errorf("tags such as %s are not read; put text in quotes", t.Value)
+		if strings.ContainsRune(n.text(), '\uFFFD') {
+			err = n.errorf("%s is not in UTF-8; save the file as UTF-8", n)
 		}
 	default:
 		err = n.errorf("a YAML %s is not read here", strings.ToLower(source.Type().String()))
 	}
-	if err == nil && strings.ContainsRune(n.text, '\uFFFD') {
-		err = n.errorf("%s is not in UTF-8; save the file as UTF-8", n)
-	}
-	return n, err
+	return n.Node, err
 }
 
-func (b *builder) fillMap(n *node, source *ast.MappingNode, depth int) error {
-	n.kind = mapNode
-	seen := map[string]*node{}
-	var inherited []entry
-	for i, pair := range source.Values {
-		key, err := b.build(pair.Key, depth+1)
+func (x *expander) expandMap(mapping *ast.MappingNode, depth int) error {
+	var own, inherited []*ast.MappingValueNode
+	for _, pair := range mapping.Values {
+		key, err := x.expand(pair.Key, depth+1)
 		if err != nil {
 			return err
-		}
-		value, err := b.build(pair.Value, depth+1)
-		if err != nil {
+		} else if pair.Value, err = x.expand(pair.Value, depth+1); err != nil {
 			return err
 		}
-		if i == 0 && !source.IsFlowStyle {
-			n.line, n.column = key.line, key.column
-		}
-		if pair.Key.IsMergeKey() {
-			for _, parent := range value.asList() {
-				if parent.kind != mapNode {
-					return key.errorf("<< needs a set of keys to merge, but found %s", parent)
-				}
-				inherited = append(inherited, parent.entries...)
+		if !pair.Key.IsMergeKey() {
+			if scalar, ok := key.(ast.MapKeyNode); ok {
+				pair.Key = scalar
 			}
+			own = append(own, pair)
 			continue
 		}
-		if first := seen[fold(key.text)]; first != nil {
-			return key.errorf("the key %s is already given on line %d", key, first.line)
+		for _, parent := range (node{pair.Value}).asList() {
+			if !parent.is(ast.MappingType) {
+				return node{key}.errorf("<< needs a set of keys to merge, but found %s", parent)
+			}
+			inherited = append(inherited, parent.Node.(*ast.MappingNode).Values...)
 		}
-		seen[fold(key.text)], n.entries = key, append(n.entries, entry{key, value})
 	}
-	for _, e := range inherited {
-		if seen[fold(e.key.text)] == nil {
-			seen[fold(e.key.text)], n.entries = e.key, append(n.entries, e)
+	if !mapping.IsFlowStyle {
+		mapping.Start = mapping.Values[0].Key.GetToken() // Messages point here, and not at the first colon.
+	}
+	seen := map[string]ast.Node{}
+	mapping.Values = nil
+	for i, pair := range append(own, inherited...) {
+		key := node{pair.Key}
+		if first := seen[fold(key.text())]; first == nil {
+			seen[fold(key.text())], mapping.Values = key, append(mapping.Values, pair)
+		} else if i < len(own) {
+			return key.errorf("the key %s is already given on line %d", key, first.GetToken().Position.Line)
 		}
 	}
 	return nil

@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"reflect"
-	"slices"
 	"strings"
 	"unicode"
 
@@ -24,7 +23,7 @@ func builtinSettings(name string) []settings.Setting {
 }
 
 // readSettings checks the built-in plugins' settings. Those of an external plugin wait until it has described them.
-func (f *File) readSettings(section *node) error {
+func (f *File) readSettings(section node) error {
 	blocks, err := section.fields("plugin", f.names())
 	if err != nil {
 		return err
@@ -60,7 +59,7 @@ func (f *File) readBuiltin(name string, block entry) error {
 }
 
 // settingsJSON checks a plugin's block against the settings that it takes, and returns it as a JSON object.
-func settingsJSON(block *node, known []settings.Setting) ([]byte, error) {
+func settingsJSON(block node, known []settings.Setting) ([]byte, error) {
 	names := make([]string, len(known))
 	for i, s := range known {
 		names[i] = s.Name
@@ -83,11 +82,10 @@ func settingsJSON(block *node, known []settings.Setting) ([]byte, error) {
 // blame places a plugin's refusal at the first setting that it names, or else at the plugin.
 func blame(block entry, refusal error) error {
 	words := strings.FieldsFunc(refusal.Error(), func(r rune) bool { return r != '_' && !unicode.IsLetter(r) && !unicode.IsDigit(r) })
-	if !block.value.isEmpty() {
-		for _, word := range words {
-			named := func(e entry) bool { return fold(e.key.text) == fold(word) }
-			if i := slices.IndexFunc(block.value.entries, named); i >= 0 {
-				return block.value.entries[i].value.errorf("%w", refusal)
+	for _, word := range words {
+		for _, e := range block.value.entries() {
+			if fold(e.key.text()) == fold(word) {
+				return e.value.errorf("%w", refusal)
 			}
 		}
 	}

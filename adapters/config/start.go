@@ -16,7 +16,7 @@ import (
 const maxTimeout = 24 * time.Hour
 
 func readCommand(plugin entry) (command remote.Command, err error) {
-	command.Name = plugin.key.text
+	command.Name = plugin.key.text()
 	fields, err := plugin.value.fields("key", []string{"command", "timeout"})
 	if err != nil {
 		return command, err
@@ -25,17 +25,17 @@ func readCommand(plugin entry) (command remote.Command, err error) {
 	if line.isEmpty() || len(line.asList()) == 0 {
 		return command, plugin.key.errorf("the plugin %q needs a `command`", command.Name)
 	}
-	if line.kind == scalarNode && strings.ContainsAny(line.text, " \t\n") {
+	if strings.ContainsAny(line.text(), " \t\n") {
 		return command, line.errorf("a command with spaces must be a list, such as [python3, plugin.py]; no shell reads it")
 	}
 	for _, arg := range line.asList() {
-		if arg.kind != scalarNode {
+		if !arg.isScalar() {
 			return command, arg.errorf("each part of a command must be text")
 		}
-		command.Args = append(command.Args, arg.text)
+		command.Args = append(command.Args, arg.text())
 	}
 	if value := fields["timeout"].value; !value.isEmpty() {
-		command.Timeout, err = time.ParseDuration(withDecimalPoint(strings.ToLower(strings.ReplaceAll(value.text, " ", ""))))
+		command.Timeout, err = time.ParseDuration(withDecimalPoint(strings.ToLower(strings.ReplaceAll(value.text(), " ", ""))))
 		if err != nil || command.Timeout < time.Millisecond || command.Timeout > maxTimeout {
 			return command, value.errorf("timeout is %s; it must have a unit, as in 500ms or 30s, and be between 1ms and 24h", value)
 		}
@@ -83,7 +83,7 @@ func buildBuiltins(o recipe.Options) ([]chain.Plugin, error) {
 }
 
 func (f *File) checkWiring(options recipe.Options) error {
-	if f.wiring == nil {
+	if f.wiring.Node == nil {
 		return nil
 	}
 	builtins, err := buildBuiltins(options)

@@ -6,6 +6,9 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/goccy/go-yaml/ast"
+	"github.com/goccy/go-yaml/token"
+
 	"github.com/estune/estune/pkg/settings"
 )
 
@@ -29,12 +32,12 @@ func parseNumber(text string) (float64, bool) {
 }
 
 // as reads the value for a setting, as what encoding/json should write.
-func (n *node) as(s settings.Setting) (any, error) {
+func (n node) as(s settings.Setting) (any, error) {
 	switch s.Kind {
 	case settings.Number, settings.Integer:
 		return n.asNumber(s)
 	case settings.Boolean:
-		switch strings.ToLower(n.text) {
+		switch strings.ToLower(n.text()) {
 		case "true", "yes", "on":
 			return true, nil
 		case "false", "no", "off":
@@ -42,19 +45,19 @@ func (n *node) as(s settings.Setting) (any, error) {
 		}
 		return nil, n.errorf("%s is %s; it must be true or false", s.Name, n)
 	case settings.Text, settings.Choice:
-		if n.kind != scalarNode {
+		if !n.isScalar() {
 			return nil, n.errorf("%s is %s; it must be text", s.Name, n)
 		}
 		if s.Kind == settings.Choice {
-			return strings.ToLower(n.text), nil
+			return strings.ToLower(n.text()), nil
 		}
-		return n.text, nil
+		return n.text(), nil
 	}
 	return n.asJSON(), nil
 }
 
-func (n *node) asNumber(s settings.Setting) (any, error) {
-	text := strings.TrimSpace(n.text)
+func (n node) asNumber(s settings.Setting) (any, error) {
+	text := strings.TrimSpace(n.text())
 	x, ok := parseNumber(withDecimalPoint(text))
 	switch {
 	case groupedNumber.MatchString(text):
@@ -75,34 +78,33 @@ func (n *node) asNumber(s settings.Setting) (any, error) {
 }
 
 // asJSON reads a value of no stated type by its looks.
-func (n *node) asJSON() any {
-	switch n.kind {
-	case emptyNode:
+func (n node) asJSON() any {
+	switch {
+	case n.isEmpty():
 		return nil
-	case listNode:
-		items := make([]any, len(n.items))
-		for i, item := range n.items {
-			items[i] = item.asJSON()
+	case n.is(ast.SequenceType):
+		items := []any{}
+		for _, item := range n.asList() {
+			items = append(items, item.asJSON())
 		}
 		return items
-	case mapNode:
+	case n.is(ast.MappingType):
 		object := map[string]any{}
-		for _, e := range n.entries {
-			object[e.key.text] = e.value.asJSON()
+		for _, e := range n.entries() {
+			object[e.key.text()] = e.value.asJSON()
 		}
 		return object
+	case n.is(ast.LiteralType), n.GetToken().Indicator == token.QuotedScalarIndicator:
+		return n.text()
 	}
-	if n.isQuoted {
-		return n.text
-	}
-	if whole, err := strconv.ParseInt(n.text, 10, 64); err == nil {
+	if whole, err := strconv.ParseInt(n.text(), 10, 64); err == nil {
 		return whole
 	}
-	if x, ok := parseNumber(n.text); ok {
+	if x, ok := parseNumber(n.text()); ok {
 		return x
 	}
-	if word := strings.ToLower(n.text); word == "true" || word == "false" {
+	if word := strings.ToLower(n.text()); word == "true" || word == "false" {
 		return word == "true"
 	}
-	return n.text
+	return n.text()
 }

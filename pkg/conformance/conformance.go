@@ -18,9 +18,9 @@ import (
 type Subject struct {
 	// New builds a fresh plugin, with the same settings each time.
 	New func() (chain.Plugin, error)
-	// Company, if set, builds the plugins that it runs beside, such as recipe.Plugins does. Those that it replaces are
+	// Others, if set, builds the plugins that it runs beside, such as recipe.Plugins does. Those that it replaces are
 	// left out. Signals that no plugin provides get made-up values.
-	Company func() ([]chain.Plugin, error)
+	Others func() ([]chain.Plugin, error)
 }
 
 // Result is the outcome of one check. Err is nil if the plugin passed.

@@ -65,8 +65,8 @@ func (neighbour) Step(_ *chain.Input, out *chain.Output) error {
 func subject(template monitor) conformance.Subject {
 	template.spec = chain.Spec{Name: "monitor", Role: chain.Monitor, Provides: []chain.Signal{result}, Needs: []chain.Signal{chain.NewLabel("absent")}}
 	return conformance.Subject{
-		New:     func() (chain.Plugin, error) { return new(template), nil },
-		Company: func() ([]chain.Plugin, error) { return []chain.Plugin{neighbour{}}, nil },
+		New:    func() (chain.Plugin, error) { return new(template), nil },
+		Others: func() ([]chain.Plugin, error) { return []chain.Plugin{neighbour{}}, nil },
 	}
 }
 

@@ -31,8 +31,8 @@ type answer struct {
 
 func answerOf(out *chain.Output) answer {
 	fields := chain.Output{
-		StepSize: out.StepSize, BatchSize: out.BatchSize, Skip: out.Skip, Stop: out.Stop, Reason: out.Reason, Measure: out.Measure,
-		Events: append([]chain.Event(nil), out.Events...),
+		StepSize: out.StepSize, BatchSize: out.BatchSize, Skip: out.Skip, Keep: out.Keep, GoBack: out.GoBack, Stop: out.Stop,
+		Reason: out.Reason, Measure: out.Measure, Events: append([]chain.Event(nil), out.Events...),
 	}
 	return answer{fields, slices.Collect(out.Readings())}
 }
@@ -47,6 +47,8 @@ func (a answer) String() string {
 	add(f.StepSize.IsKnown(), "step_size=%v", f.StepSize.Or(0))
 	add(f.BatchSize != 0, "batch_size=%d", f.BatchSize)
 	add(f.Skip, "skip")
+	add(f.Keep, "keep")
+	add(f.GoBack, "go_back")
 	add(f.Stop, "stop")
 	add(f.Reason != "", "reason=%q", f.Reason)
 	add(f.Measure != 0, "measure=%v", f.Measure.Names())

@@ -9,14 +9,14 @@ import (
 
 // surround builds a chain around the plugin. Closing it closes all the others.
 func (s *Subject) surround(subject chain.Plugin) (c *chain.Chain, err error) {
-	var company []chain.Plugin
-	if s.Company != nil {
-		if company, err = s.Company(); err != nil {
+	var others []chain.Plugin
+	if s.Others != nil {
+		if others, err = s.Others(); err != nil {
 			return nil, err
 		}
 	}
 	plugins := []chain.Plugin{subject}
-	for _, other := range company {
+	for _, other := range others {
 		if replaces(subject.Spec(), other.Spec()) {
 			_ = closePlugin(other)
 		} else {
