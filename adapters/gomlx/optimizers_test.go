@@ -117,6 +117,9 @@ func heldOutLoss(t *testing.T, trainer *train.Trainer) float64 {
 }
 
 func TestEveryOptimizerInEveryMode(t *testing.T) {
+	if testing.Short() {
+		t.Skip("this makes 40 runs")
+	}
 	const steps = 500
 	adam := func(config func() *optimizer.AdamConfig) func(float64) optimizer.Interface {
 		return func(rate float64) optimizer.Interface { return config().LearningRate(rate).Done() }

@@ -48,7 +48,7 @@ func freeze(trainer *train.Trainer, scope string, frozen bool) {
 	trainer.ResetComputationGraphs()
 }
 
-func TestMonitorModeFollowsFreezingAndOddOptimizers(t *testing.T) {
+func TestFreezingAndOddOptimizersActAsInGomlx(t *testing.T) {
 	all := optimizers()
 	all["polyak"] = func() optimizer.Interface { return polyak{sgd().WithLearningRate(0.05)} }
 	for name, opt := range all {

@@ -11,6 +11,7 @@ import (
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/model/checkpoint"
 	"github.com/gomlx/gomlx/ml/train"
+	"github.com/gomlx/gomlx/ml/train/loss"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
 	"github.com/gomlx/gomlx/ml/train/optimizer/cosineschedule"
 
@@ -126,4 +127,15 @@ func TestTheOwnRateSurvivesACheckpoint(t *testing.T) {
 	dir = t.TempDir()
 	check(t, os.CopyFS(dir, os.DirFS("testdata/format2/adamw-18")))
 	near(t, "an old checkpoint's own rate", ownRateAfter(dir, optimizer.Adam().LearningRate(5).Done(), growingOptions(), false), 0.01, 0)
+}
+
+func TestANewTrainerMayCarryOnAtTheRateShown(t *testing.T) {
+	options, _ := recorded(t, fixedStep(0.02))
+	first := newTrainer(linear, sgd().WithDecay(false), options)
+	step(t, first, draw(0, 16))
+	options, seen := recorded(t)
+	second := estune.NewTrainer(backend, first.Store(), linear, loss.MeanSquaredError, sgd().WithDecay(false), nil, nil, options)
+	check(t, rateVariable(second).SetValue(tensors.FromScalar(0.02)))
+	step(t, second, draw(1, 16))
+	near(t, "the own rate", seen.seen[0].OwnStepSize.Or(0), 0.02, 0)
 }

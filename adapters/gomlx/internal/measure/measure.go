@@ -54,7 +54,7 @@ func (m Meter) Observe(u *accumulate.Update, asked chain.Measure, all *weights.S
 	isOnePass, sample, sampled := u.Parts == 1 && last.Set != nil && !last.Empty, last.Sample, u.Weights.Set
 	if form.Measured {
 		// The sample must stay the same from one task to the next.
-		if sampled = sampled.Union(all.Where(func(w *weights.Weight) bool { return w.Trainable })); !isOnePass || sampled != last.Set {
+		if sampled = sampled.Union(all.Where(func(w *weights.Weight) bool { return w.IsValid() && w.Trainable })); !isOnePass || sampled != last.Set {
 			want.sampled = sampled
 		}
 	}

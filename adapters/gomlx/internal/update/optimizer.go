@@ -45,6 +45,9 @@ type kind struct {
 // New knows the forms of gomlx's SGD and Adam. Any other optimizer has the given one.
 func New(on *device.Device, opt optimizer.Interface, form chain.Optimizer) *Optimizer {
 	o := &Optimizer{Interface: opt, Form: form, device: on, adam: private.AdamOf(opt), hooksSetRate: map[kind]bool{}}
+	// train.NewTrainer deletes the learning rate variable, so whatever is there next is the program's.
+	device.Must(on.Store.DeleteVariable(shownPath))
+	device.Must(on.Store.DeleteVariable(hiddenPath))
 	if sgd, ok := opt.(*optimizer.SGDConfig); ok {
 		steady := *sgd
 		o.Interface, o.Form, o.decays = steady.WithDecay(false), chain.Optimizer{}, private.Decays(sgd)
@@ -95,26 +98,9 @@ func (o *Optimizer) Prepare(set *weights.Set, hooks Hooks) {
 		// A resumed update is being made before any batch.
 		o.lossDType = o.ownRate().DType()
 	}
-	exec := model.MustNewExec(o.device.Backend, o.device.Store, func(scope *model.Scope, g *graph.Graph) {
-		var gradients []*graph.Node
-		for _, w := range set.Weights {
-			gradients = append(gradients, graph.OnePlus(w.NodeValue(g)))
-		}
-		o.stepGraph(set, gradients, graph.ScalarOne(g, o.lossDType))
-		rate := o.device.Store.GetVariable(ratePath)
-		if rate == nil || rate.ChangedInGraph(g) || slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool {
-			return w.ChangedInGraph(g) && !device.DependsOn(w.NodeValue(g), rate.NodeValue(g))
-		}) {
-			panic(fmt.Errorf("estune: the optimizer %T does not follow the learning rate variable: every weight's update must be "+
-				"proportional to the optimizer.LearningRateVar of the root scope, and a schedule that sets it belongs in the model", o.Interface))
-		}
-		hooks.run(g)
-		o.hooksSetRate[kind{set, hooks.key}] = rate.ChangedInGraph(g)
-		for v := range device.Changed(g) {
-			if v != rate && v != optimizer.GetGlobalStepVar(scope) && !slices.Contains(set.Paths, v.Path()) && !slices.Contains(o.State, v.Path()) {
-				o.State = append(o.State, v.Path())
-			}
-		}
+	var refusal error
+	exec := model.MustNewExec(o.device.Backend, o.device.Store, func(_ *model.Scope, g *graph.Graph) {
+		refusal = o.inspect(g, set, hooks)
 		// This spares compiling it.
 		panic(errBuilt)
 	})
@@ -122,6 +108,30 @@ func (o *Optimizer) Prepare(set *weights.Set, hooks Hooks) {
 	if _, err := exec.Compile(); !errors.Is(err, errBuilt) {
 		panic(err)
 	}
+	device.Must(refusal)
+}
+
+func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error {
+	var gradients []*graph.Node
+	for _, w := range set.Weights {
+		gradients = append(gradients, graph.OnePlus(w.NodeValue(g)))
+	}
+	o.stepGraph(set, gradients, graph.ScalarOne(g, o.lossDType))
+	rate, step := o.device.Store.GetVariable(ratePath), optimizer.GetGlobalStepVar(o.device.Store)
+	if rate == nil || rate.ChangedInGraph(g) || slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool {
+		return w.ChangedInGraph(g) && !device.DependsOn(w.NodeValue(g), rate.NodeValue(g))
+	}) {
+		return fmt.Errorf("estune: the optimizer %T does not follow the learning rate variable: every weight's update must be "+
+			"proportional to the optimizer.LearningRateVar of the root scope, and a schedule that sets it belongs in the model", o.Interface)
+	}
+	hooks.run(g)
+	o.hooksSetRate[kind{set, hooks.key}] = rate.ChangedInGraph(g)
+	for v := range device.Changed(g) {
+		if v != rate && v != step && !slices.Contains(set.Paths, v.Path()) && !slices.Contains(o.State, v.Path()) {
+			o.State = append(o.State, v.Path())
+		}
+	}
+	return nil
 }
 
 // Apply makes a prepared update. The gradients are tensors, or donated buffers.
