@@ -33,7 +33,7 @@ func mixed(scope *model.Scope, x *graph.Node) *graph.Node {
 	hidden := graph.Tanh(layers.NewDense(scope.In("hidden"), graph.ConvertDType(x, dtypes.Float32), 8).WithBias(true).Done())
 	y := layers.NewDense(scope.In("out"), graph.ConvertDType(hidden, dtypes.Float64), 1).WithBias(true).Done()
 	gain := scope.VariableWithValue("gain", 1.0)
-	train.AddLoss(graph.MulScalar(graph.ReduceAllMean(graph.Square(y)), 0.01))
+	train.AddRegularizationLoss(graph.MulScalar(graph.ReduceAllMean(graph.Square(y)), 0.01))
 	train.AddPerStepUpdateGraphFn(scope, x.Graph(), func(scope *model.Scope, g *graph.Graph) {
 		mean := scope.VariableWithValue("mean_gain", 1.0).SetTrainable(false)
 		mean.SetNodeValue(graph.DivScalar(graph.Add(mean.NodeValue(g), gain.NodeValue(g)), 2))

@@ -137,7 +137,7 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 // Apply makes a prepared update. The gradients are tensors, or donated buffers.
 func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, rate, loss float64) {
 	rateVar := o.device.Store.GetVariable(ratePath)
-	args := append(gradients, shapes.CastAsDType(rate, rateVar.DType()))
+	args := append(slices.Clip(gradients), shapes.CastAsDType(rate, rateVar.DType()))
 	if o.Form.Measured {
 		// Only such an optimizer may read the loss.
 		args = append(args, shapes.CastAsDType(loss, o.lossDType))
