@@ -17,10 +17,10 @@ import (
 )
 
 const (
-	// Protocol is the version of the lines and of the saved state.
-	Protocol = 1
-	// MaxLine is the longest line, in bytes: about three million gradient values.
-	MaxLine = 64 << 20
+	// protocol is the version of the lines and of the saved state.
+	protocol = 1
+	// maxLine is the longest line, in bytes: about three million gradient values.
+	maxLine = 64 << 20
 	maxSize = 1 << 50
 )
 
@@ -53,7 +53,7 @@ func NewServer(c *chain.Chain, options Options) *Server { return &Server{chain: 
 func (s *Server) Serve(r io.Reader, w io.Writer) error {
 	out := bufio.NewWriter(w)
 	s.replies = zerolog.New(out)
-	lines := runlog.NewLines(r, MaxLine)
+	lines := runlog.NewLines(r, maxLine)
 	for {
 		line, err := lines.Next()
 		switch {
@@ -162,7 +162,7 @@ func (s *Server) save() ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return json.Marshal(savedState{Format: Protocol, FirstBatch: s.firstBatch, Chain: state})
+	return json.Marshal(savedState{Format: protocol, FirstBatch: s.firstBatch, Chain: state})
 }
 
 func (s *Server) restore(data []byte) error {
@@ -172,8 +172,8 @@ func (s *Server) restore(data []byte) error {
 		return errors.New("state is missing")
 	case err != nil:
 		return fmt.Errorf("the saved state is damaged or cut off: %w", err)
-	case saved.Format != Protocol:
-		return fmt.Errorf("the saved state has format %d, and this release reads format %d", saved.Format, Protocol)
+	case saved.Format != protocol:
+		return fmt.Errorf("the saved state has format %d, and this release reads format %d", saved.Format, protocol)
 	case saved.FirstBatch < 0 || saved.FirstBatch > chain.MaxBatchSize:
 		return errors.New("the saved state is damaged: a count is out of range")
 	}

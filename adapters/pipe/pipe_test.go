@@ -162,7 +162,7 @@ func TestUnusableLinesChangeNothing(t *testing.T) {
 }
 
 func TestOverlongLineIsRefused(t *testing.T) {
-	got := talk(t, newServer(t, pipe.Options{}), strings.Repeat("1", pipe.MaxLine+1), normsLine)
+	got := talk(t, newServer(t, pipe.Options{}), strings.Repeat("1", (64<<20)+1), normsLine)
 	if len(got) != 2 || !strings.Contains(got[0], "too long") || fields(t, got[1])["step"] != 1.0 {
 		t.Errorf("the replies are %v", got)
 	}

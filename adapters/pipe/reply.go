@@ -67,7 +67,7 @@ func (s *Server) replyStatus() {
 			signals[reading.Signal.Name()] = x
 		}
 	}
-	e := s.replies.Log().Int("protocol", Protocol).Int64("step", s.chain.Steps()).Int64("samples", s.chain.Samples())
+	e := s.replies.Log().Int("protocol", protocol).Int64("step", s.chain.Steps()).Int64("samples", s.chain.Samples())
 	if size := s.chain.BatchSize(); size > 0 {
 		e.Int("next_batch_size", size)
 	}

@@ -19,8 +19,8 @@ const (
 	sinkSaveWait = 2 * time.Second
 )
 
-// EventStepsMissed tells a sink that it fell so far behind that steps were left out.
-const EventStepsMissed = "steps_missed"
+// eventStepsMissed tells a sink that it fell so far behind that steps were left out.
+const eventStepsMissed = "steps_missed"
 
 // sink feeds a remote sink from a queue, so that training never waits for it.
 type sink struct {
@@ -74,7 +74,7 @@ func (s *sink) Step(in *chain.Input, _ *chain.Output) error {
 	}
 	input := encodeInput(in, &s.remote.spec)
 	if s.missed > 0 {
-		notice := &protocol.Event{Name: EventStepsMissed, Message: fmt.Sprintf("this sink fell behind and missed %d steps", s.missed)}
+		notice := &protocol.Event{Name: eventStepsMissed, Message: fmt.Sprintf("this sink fell behind and missed %d steps", s.missed)}
 		input.Events = append(append(s.heldEvents, notice), input.Events...)
 		s.missed, s.heldEvents = 0, nil
 	}

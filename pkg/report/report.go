@@ -21,10 +21,10 @@ import (
 	"github.com/estune/estune/pkg/runlog"
 )
 
-// MaxRuns is the most runs in one report.
-const MaxRuns = 32
+// maxRuns is the most runs in one report.
+const maxRuns = 32
 
-var errTooManyRuns = fmt.Errorf("a report takes at most %d runs", MaxRuns)
+var errTooManyRuns = fmt.Errorf("a report takes at most %d runs", maxRuns)
 
 var (
 	//go:embed page.html
@@ -78,7 +78,7 @@ func (r *Report) readFile(path string) error {
 
 // Read adds a log. The name is for a run that has none of its own, or shares it with another.
 func (r *Report) Read(log io.Reader, name string) error {
-	runs, err := readRuns(log, name, MaxRuns-len(r.runs))
+	runs, err := readRuns(log, name, maxRuns-len(r.runs))
 	if err == nil {
 		r.runs = append(r.runs, runs...)
 	}

@@ -220,12 +220,12 @@ func TestTheLargestReportIsUnder5MB(t *testing.T) {
 	}
 	log := logOf(1, 2*maxBuckets-1, wild) + notices.String()
 	one := read(t, log).runs
-	for _, runs := range []int{1, 2, MaxRuns} {
+	for _, runs := range []int{1, 2, maxRuns} {
 		if size := len(render(t, &Report{runs: slices.Repeat(one, runs)})); size > 5e6 {
 			t.Errorf("%d runs take %d bytes", runs, size)
 		}
 	}
-	if err := (&Report{runs: slices.Repeat(one, MaxRuns)}).Read(strings.NewReader(log), "more"); err == nil {
+	if err := (&Report{runs: slices.Repeat(one, maxRuns)}).Read(strings.NewReader(log), "more"); err == nil {
 		t.Error("a run past the limit was taken")
 	}
 }

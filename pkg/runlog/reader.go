@@ -16,8 +16,8 @@ import (
 const (
 	// MaxLine is the longest line, in bytes. A step takes about a thousand.
 	MaxLine = 4 << 20
-	// MaxSignals is the number of distinct signals in one log.
-	MaxSignals = 1024
+	// maxSignals is the number of distinct signals in one log.
+	maxSignals = 1024
 )
 
 // ErrDamaged is wrapped by the error for a line that holds one of the log's events and cannot be read. Reading may

@@ -206,7 +206,7 @@ func TestCutOffAtEveryByte(t *testing.T) {
 func TestRefusals(t *testing.T) {
 	const step = `{"event":"step","step":1,"loss":1,"step_size":0.1,"batch_size":2`
 	var many strings.Builder
-	for i := range runlog.MaxSignals + 1 {
+	for i := range 1025 {
 		fmt.Fprintf(&many, `,"s%d":null`, i)
 	}
 	for _, c := range [][2]string{

@@ -61,7 +61,7 @@ type column struct {
 	seenAt  int
 }
 
-var errTooManySignals = fmt.Errorf("the log has more than %d distinct signals", MaxSignals)
+var errTooManySignals = fmt.Errorf("the log has more than %d distinct signals", maxSignals)
 
 func (p *stepParser) parse(o *object, event string, line []byte) (Record, error) {
 	if p.byName == nil {
@@ -107,7 +107,7 @@ func (p *stepParser) parseField(o *object, key []byte) error {
 	c := p.last.next
 	if c == nil || c.key != string(key) {
 		if c = p.byName[string(key)]; c == nil {
-			if len(p.signals) >= MaxSignals {
+			if len(p.signals) >= maxSignals {
 				return errTooManySignals
 			}
 			c = &column{key: string(key)}

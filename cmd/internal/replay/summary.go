@@ -5,6 +5,8 @@ import (
 	"io"
 	"strings"
 	"text/tabwriter"
+
+	"github.com/estune/estune/pkg/chain"
 )
 
 // Summary compares a replay with its log. Step numbers are the log's, from 1.
@@ -101,8 +103,8 @@ func show(value any, numberFormat string) string {
 		text = ""
 	case float64:
 		text = fmt.Sprintf(numberFormat, value)
-	case []string:
-		text = strings.Join(value, ", ")
+	case chain.Measure:
+		text = strings.Join(value.Names(), ", ")
 	}
 	if text == "" {
 		return "-"

@@ -9,30 +9,10 @@ import (
 )
 
 // parts are the parts of a decision that are compared, under their names in the log.
-var parts = [...]struct {
-	name    string
-	differs func(a, b *chain.Decision) bool
-	value   func(d *chain.Decision) any
-}{
-	{
-		"step_size", func(a, b *chain.Decision) bool { return a.StepSize != b.StepSize },
-		func(d *chain.Decision) any { return d.StepSize },
-	},
-	{
-		"step_rule", func(a, b *chain.Decision) bool { return a.StepRule != b.StepRule },
-		func(d *chain.Decision) any { return d.StepRule },
-	},
-	{
-		"next_batch_size", func(a, b *chain.Decision) bool { return a.BatchSize != b.BatchSize },
-		func(d *chain.Decision) any { return d.BatchSize },
-	},
-	{
-		"measure", func(a, b *chain.Decision) bool { return a.Measure != b.Measure },
-		func(d *chain.Decision) any { return d.Measure.Names() },
-	},
-	{"go_back", func(a, b *chain.Decision) bool { return a.GoBack != b.GoBack }, func(d *chain.Decision) any { return d.GoBack }},
-	{"skip", func(a, b *chain.Decision) bool { return a.Skip != b.Skip }, func(d *chain.Decision) any { return d.Skip }},
-	{"stop", func(a, b *chain.Decision) bool { return a.Stop != b.Stop }, func(d *chain.Decision) any { return d.Stop }},
+var parts = [...]string{"step_size", "step_rule", "next_batch_size", "measure", "go_back", "skip", "stop"}
+
+func partsOf(d *chain.Decision) [len(parts)]any {
+	return [...]any{d.StepSize, d.StepRule, d.BatchSize, d.Measure, d.GoBack, d.Skip, d.Stop}
 }
 
 // tally builds a Summary step by step.
@@ -66,19 +46,18 @@ func (t *tally) add(recorded, replayed *chain.Input) {
 	if is.Stop && !was.Stop {
 		t.StoppedAt, t.StopReason = step, is.StopReason
 	}
-	differs := false
-	for i := range parts {
-		part, d := &parts[i], &t.differences[i]
-		if !part.differs(was, is) {
-			continue
-		}
-		if d.Steps == 0 {
-			*d = Difference{Field: part.name, First: step, Recorded: part.value(was), Replayed: part.value(is)}
-		}
-		d.Steps, d.Last, differs = d.Steps+1, step, true
+	before, after := partsOf(was), partsOf(is)
+	if before == after {
+		return
 	}
-	if differs {
-		t.Differing++
+	t.Differing++
+	for i, name := range parts {
+		if d := &t.differences[i]; before[i] != after[i] {
+			if d.Steps == 0 {
+				*d = Difference{Field: name, First: step, Recorded: before[i], Replayed: after[i]}
+			}
+			d.Steps, d.Last = d.Steps+1, step
+		}
 	}
 }
 
