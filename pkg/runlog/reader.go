@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"iter"
+	"regexp"
 
 	"github.com/estune/estune/pkg/chain"
 )
@@ -104,6 +105,8 @@ func (r *Reader) Next() (Record, error) {
 	return record, err
 }
 
+var lastComma = regexp.MustCompile(`,\s*\}$`)
+
 func (r *Reader) read() (Record, error) {
 	for {
 		line, err := r.lines.Next()
@@ -114,7 +117,7 @@ func (r *Reader) read() (Record, error) {
 		line = bytes.TrimRight(line[max(0, bytes.IndexByte(line, '{')):], ", \t")
 		record, err := r.parse(line)
 		if r.object.err != nil && bytes.HasPrefix(line, []byte("{")) {
-			line = QuoteNonFinite(line)
+			line = lastComma.ReplaceAll(QuoteNonFinite(line), []byte("}"))
 			record, err = r.parse(line)
 		}
 		var later laterFormat
@@ -194,7 +197,11 @@ func (r *Reader) parseRare(event string, line []byte) (Record, error) {
 		if err := checkFormat(format); err != nil {
 			return Record{}, err
 		}
-		target = &record.Start
+		err := json.Unmarshal(line, &record.Start, lenient)
+		if !has["chain"] {
+			record.Start.Chain = nil // It may be null.
+		}
+		return record, err
 	case !has["step"]:
 		return Record{}, nil
 	case event == EventMeasurement && has["loss"] && has["full_grad_norm_sq"] && has["grad_second_moment"]:

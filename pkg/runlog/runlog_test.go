@@ -176,6 +176,7 @@ func TestLogsAsPeopleSaveThem(t *testing.T) {
 		"counts as floats":   regexp.MustCompile(`"(step|samples|format)":\d+`).ReplaceAllString(clean, "$0.0"),
 		"foreign lines":      strings.ReplaceAll(clean, "\n", "\n"+foreign),
 		"trailing commas":    strings.ReplaceAll(clean, "}\n", "},\n"),
+		"a comma in a brace": strings.ReplaceAll(clean, "}\n", ", }\n"),
 		"a last comma":       strings.TrimSuffix(clean, "\n") + ",\n",
 		"a field with NaN":   strings.ReplaceAll(clean, `{"level"`, `{"error":NaN,"level"`),
 		"no last line break": strings.TrimSuffix(clean, "\n"),
