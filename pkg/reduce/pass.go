@@ -3,6 +3,7 @@ package reduce
 import (
 	"runtime"
 	"sync"
+	"sync/atomic"
 )
 
 const (
@@ -26,17 +27,19 @@ type pass[T Float] struct {
 	// scratch holds a tile for each thread. A batch that comes all at once is summed there and never in memory.
 	scratch []float64
 	results []tileResult
+	// taken counts the tiles that threads have begun.
+	taken   atomic.Int64
 	helpers sync.WaitGroup
 }
 
 type tileResult struct{ partNormSq, meanNormSq float64 }
 
 func (p *pass[T]) run() (partNormSq, meanNormSq float64) {
-	threads := p.plan()
-	for helper := range threads - 1 {
-		p.helpers.Go(func() { p.work(helper+1, threads) })
+	p.taken.Store(0)
+	for helper := range p.plan() - 1 {
+		p.helpers.Go(func() { p.work(helper + 1) })
 	}
-	p.work(0, threads)
+	p.work(0)
 	p.helpers.Wait()
 	for _, r := range p.results {
 		partNormSq, meanNormSq = partNormSq+r.partNormSq, meanNormSq+r.meanNormSq
@@ -60,8 +63,8 @@ func (p *pass[T]) plan() (threads int) {
 
 func (p *pass[T]) inScratch() bool { return p.fresh && p.mean != nil }
 
-func (p *pass[T]) work(thread, threads int) {
-	for tile := thread; tile < len(p.results); tile += threads {
+func (p *pass[T]) work(thread int) {
+	for tile := int(p.taken.Add(1)) - 1; tile < len(p.results); tile = int(p.taken.Add(1)) - 1 {
 		from, to := tile*tileWidth, min((tile+1)*tileWidth, p.width)
 		var sum, squares []float64
 		if p.inScratch() {

@@ -115,7 +115,19 @@ func (o *object) value() (written jsontext.Value) {
 	return written
 }
 
-func (o *object) decode(target any) { o.err = json.UnmarshalDecode(&o.decoder, target) }
+// decode spares the commonest types the library's search for their function.
+func (o *object) decode(target any) {
+	switch target := target.(type) {
+	case *chain.Value:
+		o.err = readValue(&o.decoder, target)
+	case *int:
+		o.err = readCount(&o.decoder, target)
+	case *int64:
+		o.err = readCount(&o.decoder, target)
+	default:
+		o.err = json.UnmarshalDecode(&o.decoder, target)
+	}
+}
 
 // Members calls visit with each key of the JSON object on a line, and its value as it is written. It reports whether
 // the line was one whole object.

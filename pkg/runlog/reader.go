@@ -158,6 +158,9 @@ func checkFormat(format int64) error {
 // parse returns the zero Record for a foreign line.
 func (r *Reader) parse(line []byte) (Record, error) {
 	o := &r.object
+	if bytes.HasPrefix(line, []byte(`{"level":"info","event":"step",`)) { // As nearly every line does.
+		return r.steps.parse(o, EventStep, line)
+	}
 	var event string
 	for key := range o.keys(line) {
 		if string(key) == "event" && o.decoder.PeekKind() == '"' {
