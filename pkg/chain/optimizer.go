@@ -21,6 +21,7 @@ type Optimizer struct {
 	// and if it changes sign on every step. They are 0 until an update has been seen.
 	SteadyGain      float64 `json:"steady_gain,omitzero"`
 	AlternatingGain float64 `json:"alternating_gain,omitzero"`
+	Size int64 `json:"size,omitzero"`
 	// TrialStep is a step size that is safe while little has been seen of the optimizer. It is 0 afterwards.
 	TrialStep float64 `json:"trial_step,omitzero"`
 }

@@ -103,7 +103,11 @@ func (c *Chain) measureOptimizer(o *Observation) {
 	}
 	found := c.response.Observe(o.Raw.Size, o.Raw.Weights, o.Raw.Grad)
 	o.Optimizer = Optimizer{Measured: true, SteadyGain: found.Steady, AlternatingGain: found.Alternating, TrialStep: found.Trial}
+	if found.Steady == 0 || found.GradScale < response.Flip || response.Gauge != 1 {
 	o.changeMetric(found.GradScale, found.DistanceScale)
+}
+	if response.Gauge == 1 {
+ o.Optimizer.Size = o.Raw.Size }
 	if found.Steady == 0 {
 		o.MetricGradNormSq, o.PartNormSq, o.GradVariance, o.DistanceSq, o.WeightNormSq = Value{}, Value{}, Value{}, Value{}, Value{}
 		o.Probe = Probe{}

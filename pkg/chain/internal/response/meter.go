@@ -1,7 +1,7 @@
 // Package response measures what an optimizer does with a gradient, from a sample of the weights and the gradient.
 //
 // It takes the update at rate η to be −η·u, where each uᵢ is a factor cᵢ times a filter of that weight's gradients. The
-// filter is a mix of moving averages, which covers momentum in all its usual forms. The factors cover preconditioners,
+// filter mixes the gradient with a moving average, which covers momentum in all its usual forms. The factors cover preconditioners,
 // signs, orthogonalisation and the ratios of parameter groups.
 package response
 
@@ -18,7 +18,7 @@ const (
 	trialMove, usualWeight, trialGrowth, trialSteps = 0.002, 0.05, 3, 10
 )
 
-var Gauge = 0
+var Gauge, Flip = 0, 0.98
 
 // Count is the length of the sample of so many weights.
 func Count(size int64) int { return int(max(0, min(size, sampleSize))) }
@@ -71,8 +71,9 @@ type Meter struct {
 
 // track is the history of one weight.
 type track struct {
-	Weight float64 `json:"x"`
-	Means  terms   `json:"m"`
+	Weight float64  `json:"x"`
+	Grad   float64  `json:"g"`
+	Means  averages `json:"m"`
 	// UpdateSq and FilteredSq are recent means, whose ratio is cᵢ².
 	UpdateSq   float64 `json:"u"`
 	FilteredSq float64 `json:"f"`
@@ -120,18 +121,18 @@ func (e *estimate) result(size int64) Result {
 func (m *Meter) measure(weights []float64) {
 	e := &m.Now
 	fresh := 1 / min(sumSteps, 1+e.Measured/sumDivisor)
-	var fit equations
+	var fit products
 	var response, travel, sampled, explained, predicted, moved, hits float64
 	for i := range m.Tracks {
 		t := &m.Tracks[i]
-		update, filtered, g := (t.Weight-weights[i])/m.StepSize, e.Filter.of(&t.Means), t.Means[0]
+		update, filtered, g := (t.Weight-weights[i])/m.StepSize, e.Filter.of(t.Grad, &t.Means), t.Grad
 		t.UpdateSq += fresh * (update*update - t.UpdateSq)
 		t.FilteredSq += fresh * (filtered*filtered - t.FilteredSq)
 		if t.FilteredSq < 1e-200 {
 			continue
 		}
 		c := math.Sqrt(t.UpdateSq / t.FilteredSq)
-		fit.add(c, &t.Means, update)
+		fit.add(c, g, &t.Means, update)
 		response, travel, sampled = response+c*g*g, travel+c*g*c*g, sampled+g*g
 		explained, predicted, moved = explained+update*filtered, predicted+c*filtered*filtered, moved+update*update
 		if g != 0 {
@@ -161,11 +162,10 @@ func (m *Meter) Update(weights, grad []float64, gradNormSq, stepSize float64) {
 	fresh := freshShares(m.Now.Updates)
 	for i := range m.Tracks {
 		t := &m.Tracks[i]
-		t.Weight = weights[i]
+		t.Weight, t.Grad = weights[i], grad[i]
 		for b := range t.Means {
 			t.Means[b] += fresh[b] * (grad[i] - t.Means[b])
 		}
-		t.Means[0] = grad[i]
 	}
 	m.StepSize, m.GradNormSq = stepSize, gradNormSq
 }
