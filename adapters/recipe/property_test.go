@@ -57,12 +57,9 @@ func (s *sample) fill(values chain.Floats, scale float64) {
 }
 
 func (s *sample) draw(t *rapid.T, wild bool) chain.Raw {
-	r, magnitude := &s.raw, anyMagnitude(false)
-	if wild {
-		magnitude = rapid.SampledFrom([]float64{0, 1e-10, 1, 1e10})
-	}
+	r, magnitude := &s.raw, anyMagnitude(wild)
 	if r.Size == 0 || wild && rapid.IntRange(0, 3).Draw(t, "new weights") == 0 {
-		r.Size = 1 + (r.Size+rapid.Int64Range(0, 5).Draw(t, "size"))%8
+		r.Size = rapid.SampledFrom([]int64{3, 3, 3, 1, 2, 40}).Draw(t, "size")
 		r.Weights, r.Grad = make(chain.Floats, r.Size), make(chain.Floats, r.Size)
 		s.fill(r.Weights, magnitude.Draw(t, "weights"))
 	}
@@ -119,18 +116,19 @@ func TestAnyObservationsGiveASafeDecisionAndAnExactResume(t *testing.T) {
 		optimizer := rapid.SampledFrom([]chain.Optimizer{
 			{Measured: true}, {Measured: true}, {}, {Momentum: 0.99}, {Momentum: 0.9, Dampening: 0.9, Preconditioned: true},
 		}).Draw(t, "optimizer")
-		weights := sample{speed: rapid.SampledFrom([]float64{1, 0, -1, 1e-10}).Draw(t, "speed"), random: rand.New(rand.NewPCG(1, 1))}
+		weights := sample{speed: rapid.SampledFrom([]float64{1, 0, -1, 1e-30, 1e30}).Draw(t, "speed"), random: rand.New(rand.NewPCG(1, 1))}
 		first, budget := rapid.IntRange(1, 64).Draw(t, "batch"), rapid.Int64Range(0, 1e6).Draw(t, "budget")
 		size, wildEvery := first, rapid.IntRange(1, 40).Draw(t, "wild every")
 		clips, resumeAt := rapid.Bool().Draw(t, "clips"), rapid.IntRange(0, 199).Draw(t, "resume at")
 		for k := range 200 {
 			wild := k%wildEvery == 0
-			o := anyObservation(t, size, wild && !optimizer.Measured)
+			// A step that is wild in every part is nearly always skipped, so the sample is mostly wild alone.
+			o := anyObservation(t, size, wild && (!optimizer.Measured || rapid.IntRange(0, 3).Draw(t, "all wild") == 0))
 			if o.Optimizer, o.Budget = optimizer, budget; optimizer.Measured {
-				o.Raw, o.OwnStepSize = weights.draw(t, wild), chain.Known(anyMagnitude(false).Draw(t, "own"))
+				o.Raw = weights.draw(t, wild)
 			}
 			if clips {
-				o.Raw.Clipping = anyMagnitude(wild && !optimizer.Measured).Draw(t, "clipping")
+				o.Raw.Clipping = anyMagnitude(wild).Draw(t, "clipping")
 			}
 			if k == resumeAt {
 				if err := resumed.Restore(save(t, c)); err != nil {

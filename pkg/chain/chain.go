@@ -98,8 +98,9 @@ func (c *Chain) Note(name, message string) {
 
 // NoteOnce is Note for a message that a run needs once, however often it applies and the run is resumed.
 func (c *Chain) NoteOnce(name, message string) {
-	if said := c.progress.Said; !slices.Contains(said, message) {
-		c.progress.Said = append(said[max(0, len(said)+1-maxSaid):], message)
+	if p := &c.progress; !slices.Contains(p.Said, message) {
+		p.Said = append(p.Said, message)
+		p.Said = p.Said[max(0, len(p.Said)-maxSaid):]
 		c.Note(name, message)
 	}
 }
@@ -125,7 +126,8 @@ func (c *Chain) begin(o *Observation) {
 	own := o.OwnStepSize.Or(0)
 	in.Decision = Decision{StepSize: own, WantedStepSize: own}
 	c.settleBatch()
-	if o = &in.Observation; o.isFinite() {
+	o = &in.Observation
+	if o.NonFinite = !o.isFinite(); !o.NonFinite {
 		c.measureOptimizer(o)
 		p.Clipping.convert(o)
 	}

@@ -14,14 +14,13 @@ type Optimizer struct {
 	Preconditioned bool    `json:"preconditioned,omitzero"`
 
 	// Measured stands in for all of the above, for any optimizer whose update is proportional to its rate. The loop
-	// reports Euclidean norms and a sample in Observation.Raw. Plugins see a Preconditioned optimizer, the norms in its
-	// metric, and the fields below.
+	// reports Euclidean norms and a sample in Observation.Raw. Plugins see the fields below. Unless the update
+	// is along the gradient they also see Preconditioned, with a metric that scales gradients and leaves distances alone.
 	Measured bool `json:"measured,omitzero"`
 	// SteadyGain and AlternatingGain are how far a gradient moves the weights, relative to plain SGD, if it stays the same
 	// and if it changes sign on every step. They are 0 until an update has been seen.
 	SteadyGain      float64 `json:"steady_gain,omitzero"`
 	AlternatingGain float64 `json:"alternating_gain,omitzero"`
-	Size int64 `json:"size,omitzero"`
 	// TrialStep is a step size that is safe while little has been seen of the optimizer. It is 0 afterwards.
 	TrialStep float64 `json:"trial_step,omitzero"`
 }

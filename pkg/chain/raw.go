@@ -93,7 +93,10 @@ func (c *clipping) convert(o *Observation) {
 	}
 }
 
-// measureOptimizer describes the optimizer by what it has been seen to do, and moves the norms into its metric.
+// An optimizer whose alignment is this or more counts as SGD with some momentum.
+const aligned = 0.98
+
+// measureOptimizer describes the optimizer by what it has been seen to do, and scales the gradients' norms to match.
 func (c *Chain) measureOptimizer(o *Observation) {
 	if o.Raw.Size == 0 {
 		return
@@ -103,14 +106,12 @@ func (c *Chain) measureOptimizer(o *Observation) {
 	}
 	found := c.response.Observe(o.Raw.Size, o.Raw.Weights, o.Raw.Grad)
 	o.Optimizer = Optimizer{Measured: true, SteadyGain: found.Steady, AlternatingGain: found.Alternating, TrialStep: found.Trial}
-	if found.Steady == 0 || found.GradScale < response.Flip || response.Gauge != 1 {
-	o.changeMetric(found.GradScale, found.DistanceScale)
-}
-	if response.Gauge == 1 {
- o.Optimizer.Size = o.Raw.Size }
-	if found.Steady == 0 {
-		o.MetricGradNormSq, o.PartNormSq, o.GradVariance, o.DistanceSq, o.WeightNormSq = Value{}, Value{}, Value{}, Value{}, Value{}
-		o.Probe = Probe{}
+	switch {
+	case found.Steady == 0:
+		o.Optimizer.Preconditioned, o.Probe = true, Probe{}
+		o.MetricGradNormSq, o.PartNormSq, o.GradVariance = Value{}, Value{}, Value{}
+	case found.Alignment < aligned:
+		o.changeMetric(found.Alignment, 1)
 	}
 }
 

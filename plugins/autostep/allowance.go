@@ -11,8 +11,8 @@ import (
 const (
 	// The loss speaks for gapFactor times the gap, from errorsBelow standard errors under it to errorsAbove over it.
 	gapFactor, errorsBelow, errorsAbove = 6, 1, 0.8
-	// A preconditioner moves every weight, and bears this share of that.
-	preconditionedShare = 0.48
+	// A preconditioner moves every weight, and bears a share of that: the second if it is measured.
+	preconditionedShare, measuredShare = 0.48, 0.68
 
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
 	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2
@@ -54,7 +54,9 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	if gap, err := in.Signals.Number(signals.LossGap).Or(0), in.Signals.Number(signals.LossGapError).Or(0); gap+err > 0 && p.without != partGap {
 		factor := float64(gapFactor)
 		if o.Optimizer.Preconditioned && p.without != partOptimizer {
-			factor *= preconditionedShare
+			if factor = gapFactor * preconditionedShare; o.Optimizer.Measured {
+				factor = gapFactor * measuredShare
+			}
 		}
 		if p.without == partSpread {
 			err = 0
@@ -76,7 +78,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	e.start = normShare * s.scale() * perDistance / math.Sqrt(max(s.Steps, length))
 	e.cautious = e.start * math.Sqrt(max(s.Steps, length)/max(s.Steps, length, cautiousLength))
 	size := s.scale()
-	if o.Optimizer.Preconditioned {
+	if o.Optimizer.Preconditioned && !o.Optimizer.Measured {
 		// Weights that start small have far to grow, and a preconditioner's step sizes are for those that they will have.
 		size = max(size, s.Assumed/2)
 	}

@@ -14,7 +14,7 @@ const (
 	// distance is under nearStart of it.
 	normSteps, nearStart = 100, 0.3
 	// Weights that are not reported, or are a negligible share of that, count as having assumedNorm. Under a
-	// preconditioner, whose steps are in the units of one weight, each counts as assumedWeight.
+	// stated preconditioner, whose steps are in the units of one weight, each counts as assumedWeight.
 	assumedNorm, assumedWeight, negligible = 3, 0.05, 0.01
 	// While the loss falls, this share of a step counts as going the way of the others.
 	coherence = 0.15
@@ -56,7 +56,7 @@ func (t *travel) measureTravel(in *chain.Input, second float64, isFirst bool) ch
 		}
 	}
 	if t.Assumed == 0 {
-		if t.Assumed = assumedNorm; o.Optimizer.Preconditioned {
+		if t.Assumed = assumedNorm; o.Optimizer.Preconditioned && !o.Optimizer.Measured {
 			t.Assumed = assumedWeight * math.Sqrt(second)
 		}
 	}

@@ -79,6 +79,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if !ok || wanted == 0 || wanted == auto*warmUp*autoDecay {
 		return nil
 	}
+	if o := in.Observation.Optimizer; o.Measured && o.SteadyGain == 0 {
+		return nil // Nothing is known to judge by, as after a return to the first weights.
+	}
 	if wanted > s.Peak {
 		s.Peak, s.SincePeak = wanted, 0
 	}
@@ -94,6 +97,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		limit = min(limit, harmful*s.Supported)
 	}
 	if s.Overruled = s.IsFinal || wanted > limit || s.Overruled && wanted > safeAgain*s.Supported; !s.Overruled {
+		if was {
+			s.Peak = wanted // The run has not borne the peak that was overruled.
+		}
 		if s.SincePeak = min(s.SincePeak+1, provenSteps); s.SincePeak == provenSteps {
 			s.Proven = min(s.Peak, limit)
 		}

@@ -52,6 +52,7 @@ func TestTheVerdicts(t *testing.T) {
 		"one borne for 20 does not":          {0, []stretch{{20, 20, 1, 0}, {50, 20, 0.01, 0}}, 0.1, 1},
 		"nor a new peak after 20":            {0, []stretch{{50, 1, 1, 0}, {20, 20, 1, 0}, {50, 20, 0.01, 0}}, 0.1, 1},
 		"nor a rate far above the borne one": {0, []stretch{{30, 20, 1, 0}, {50, 31, 1, 0}}, 0.1, 1},
+		"nor one that was overruled":         {0, []stretch{{1, 200, 1, 0}, {50, 5, 1, 0}, {1, 100, 1, 0}}, 0.1, 1},
 		"the loop's own decay is followed":   {0, []stretch{{20, 1000, 1, 0}, {1, 100, 1, 0}}, 0.4 * 0.5 * 0.2, 1},
 		"harm at over 7 times":               {0, rise(8, 50, 2.1), 0.1, 1},
 		"harm at under 7 times":              {0, rise(6, 50, 9), 6, 0},

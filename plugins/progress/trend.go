@@ -9,7 +9,7 @@ import (
 
 const (
 	// Two means weigh step t of k by t^(slow−1) and t^(fast−1). The mean of ln(t/k) under t^(p−1) is −1/p, so their
-	// difference over logLag is −df/d ln t, which is the gap itself if that falls as 1/t.
+	// difference over logLag is −df/d ln t, which is near the gap itself if that falls as 1/t.
 	slow, fast = 4.0, 10.0
 	logLag     = 1/slow - 1/fast
 	// Under independent noise that difference has differenceVariance/k times the variance of one loss.

@@ -49,6 +49,15 @@ func (p *products) blend(fresh, scale float64, other *products) {
 	}
 }
 
+// total bounds each of the sums.
+func (p *products) total() float64 {
+	sum := p.GG
+	for _, mm := range p.MM {
+		sum += mm
+	}
+	return sum
+}
+
 // filter is (1 − Share)·g + Share·m, for one of the averages. That is heavy-ball momentum at a Share of 1, and
 // Nesterov's or Lion's below it.
 type filter struct {

@@ -1,46 +1,31 @@
 // Package response measures what an optimizer does with a gradient, from a sample of the weights and the gradient.
 //
 // It takes the update at rate η to be −η·u, where each uᵢ is a factor cᵢ times a filter of that weight's gradients. The
-// filter mixes the gradient with a moving average, which covers momentum in all its usual forms. The factors cover preconditioners,
-// signs, orthogonalisation and the ratios of parameter groups.
+// filter mixes the gradient with a moving average, which covers momentum in its usual forms. The factors cover
+// preconditioners, signs, orthogonalisation and the ratios of parameter groups.
 package response
 
 import "math"
 
 const (
-	sampleSize = 1024
-	// The sums over the sample cover the last 1/sumDivisor of the run and at most sumSteps, but leastHits gradients that
-	// are not zero.
+	// The sums cover the last 1/sumDivisor of the run and at most sumSteps, and longer while a step brings under leastHits
+	// gradients that are not zero.
 	sumDivisor, sumSteps, leastHits = 4, 50, 32
-
-	// The first step moves the weights by about trialMove of their size, or of usualWeight if they have none. The step may
-	// then grow by trialGrowth at a time, until trialSteps have been measured.
-	trialMove, usualWeight, trialGrowth, trialSteps = 0.002, 0.05, 3, 10
+	// Weights that move by strayRatio times what is usual, in squares, were moved by something else, unless that happens
+	// maxStrays times in a row.
+	strayRatio, maxStrays = 1000, 3
+	// At least leastShare of an update counts as along each weight's own gradient.
+	leastShare = 0.05
 )
 
-var Gauge, Flip = 0, 0.98
-
-// Count is the length of the sample of so many weights.
-func Count(size int64) int { return int(max(0, min(size, sampleSize))) }
-
-// Places takes one weight from each of equal stretches. The golden ratio keeps it from falling in step with a matrix's rows.
-func Places(size int64) []int64 {
-	places := make([]int64, Count(size))
-	for j := range places {
-		_, offset := math.Modf(float64(j) * math.Phi)
-		from, to := int64(j)*size/int64(len(places)), int64(j+1)*size/int64(len(places))
-		places[j] = from + int64(offset*float64(to-from))
-	}
-	return places
-}
-
-// Result describes an optimizer as one with a preconditioner P. It is zero, but for Trial, until an update has been seen.
+// Result describes an optimizer as SGD on a gradient of another length. It is zero, but for Trial, until an update has
+// been seen.
 type Result struct {
-	// Steady and Alternating are the filter's gains for a gradient that stays and for one that changes sign on every step.
+	// Steady and Alternating are the gains for a gradient that stays and for one that changes sign on every step.
 	Steady, Alternating float64
-	// GradScale is gᵀP⁻¹g/‖g‖², and DistanceScale is dᵀPd/‖d‖².
-	GradScale, DistanceScale float64
-	// Trial is the largest rate that is safe for any optimizer, or 0 once enough is known of this one.
+	// Alignment is the squared cosine between g and c·g. Only that share of ‖g‖² works against the update.
+	Alignment float64
+	// Trial is a rate that is safe for any optimizer, or 0 once enough is known of this one.
 	Trial float64
 }
 
@@ -49,34 +34,37 @@ type estimate struct {
 	// Updates counts the gradients that have entered the optimizer, and Measured those whose update has been seen.
 	Updates  float64 `json:"updates"`
 	Measured float64 `json:"measured"`
+	Strays   int     `json:"strays"`
 	Filter   filter  `json:"filter"`
-	// Response is the recent mean of Σcᵢgᵢ², Travel that of Σcᵢ²gᵢ², Sampled that of Σgᵢ², and Whole that of ‖g‖².
+	Trial    trial   `json:"trial"`
+	// These are recent means of Σcᵢgᵢ², Σcᵢ²gᵢ², Σgᵢ² and Σuᵢ² over the sample, and of its even share of the whole ‖g‖².
 	Response float64 `json:"response"`
 	Travel   float64 `json:"travel"`
 	Sampled  float64 `json:"sampled"`
+	Moved    float64 `json:"moved"`
 	Whole    float64 `json:"whole"`
-	Trial    float64 `json:"trial"`
+}
+
+func (e *estimate) result() Result {
+	if !(e.Response > 0 && e.Travel > 0 && e.Whole > 0) {
+		return Result{}
+	}
+	gain := e.Travel / e.Response
+	// The sample may miss the few weights that hold most of ‖g‖². That matters as far as the update is proportional to g.
+	inSample := min(1, e.Response/e.Sampled/gain)
+	alignment := min(1, e.Response/e.Whole/gain*math.Pow(e.Whole/e.Sampled, inSample*inSample))
+	return Result{Steady: gain, Alternating: gain * e.Filter.alternating(e.Updates), Alignment: alignment}
 }
 
 // Meter follows one optimizer. Call Observe on each step, and then Update if that step is made.
 type Meter struct {
-	Now  estimate `json:"now"`
-	Kept estimate `json:"kept"`
-	Size int64    `json:"size"`
-	// Tracks, StepSize and GradNormSq are as of the last update. StepSize is 0 once that has been measured.
-	Tracks     []track `json:"tracks"`
+	Now    estimate `json:"now"`
+	Kept   estimate `json:"kept"`
+	Size   int64    `json:"size"`
+	Tracks []track  `json:"tracks"`
+	// StepSize and GradNormSq are those of the last update. StepSize is 0 once that has been measured.
 	StepSize   float64 `json:"step_size"`
 	GradNormSq float64 `json:"grad_norm_sq"`
-}
-
-// track is the history of one weight.
-type track struct {
-	Weight float64  `json:"x"`
-	Grad   float64  `json:"g"`
-	Means  averages `json:"m"`
-	// UpdateSq and FilteredSq are recent means, whose ratio is cᵢ².
-	UpdateSq   float64 `json:"u"`
-	FilteredSq float64 `json:"f"`
 }
 
 // Observe takes the weights and the gradient of a step, and measures the update that led to them.
@@ -84,51 +72,49 @@ func (m *Meter) Observe(size int64, weights, grad []float64) Result {
 	if size != m.Size || len(m.Tracks) != len(weights) {
 		m.Size, m.Tracks, m.StepSize = size, make([]track, len(weights)), 0
 	}
-	if m.StepSize > 0 {
-		m.measure(weights)
-		m.StepSize = 0
+	e, before := &m.Now, m.Now
+	if m.StepSize > 0 && m.isOwnMove(weights) && !m.measure(weights) {
+		*e = before
+		clear(m.Tracks)
 	}
-	e := &m.Now
-	if e.Trial == 0 {
-		scale := rms(weights)
-		if scale < usualWeight/100 {
-			scale = usualWeight
-		}
-		e.Trial = trialMove * scale / max(1, rms(grad))
-	}
-	r := e.result(size)
+	m.StepSize = 0
+	r := e.result()
 	if e.Measured < trialSteps || r.Steady == 0 {
-		r.Trial = e.Trial
+		e.Trial.advance(weights, grad, e.Measured > before.Measured)
+		r.Trial = float64(e.Trial)
 	}
 	return r
 }
 
-func (e *estimate) result(size int64) Result {
-	if !(e.Response > 0 && e.Travel > 0 && e.Whole > 0) {
-		return Result{}
+// isOwnMove is false if the weights have not moved, or have been pruned, reset or replaced.
+func (m *Meter) isOwnMove(weights []float64) bool {
+	e := &m.Now
+	var moved, sampled float64
+	for i := range m.Tracks {
+		t := &m.Tracks[i]
+		update := (t.Weight - weights[i]) / m.StepSize
+		moved, sampled = moved+update*update, sampled+t.Grad*t.Grad
 	}
-	// The sample may miss the few weights that hold most of ‖g‖². That matters as far as the update is proportional to g.
-	alignment := min(1, e.Response/e.Sampled*(e.Response/e.Travel))
-	missed := math.Pow(e.Whole/e.Sampled, alignment*alignment)
-	response, travel := e.Response*missed, e.Travel*missed
-	gain := [...]float64{math.Sqrt(travel / float64(size)), travel / response, 1}[Gauge]
-	return Result{
-		Steady: gain, Alternating: gain * e.Filter.alternating(e.Updates),
-		GradScale: response / e.Whole / gain, DistanceScale: gain * response / travel,
+	if e.Measured >= trialSteps && e.Strays < maxStrays && moved > strayRatio*max(e.Moved, e.Travel/e.Sampled*sampled) {
+		e.Strays++
+		return false
 	}
+	e.Strays = 0
+	return moved > 0
 }
 
-func (m *Meter) measure(weights []float64) {
+// measure returns false after an overflow.
+func (m *Meter) measure(weights []float64) bool {
 	e := &m.Now
 	fresh := 1 / min(sumSteps, 1+e.Measured/sumDivisor)
 	var fit products
-	var response, travel, sampled, explained, predicted, moved, hits float64
+	var response, travel, sampled, moved, explained, predicted, hits, all float64
 	for i := range m.Tracks {
 		t := &m.Tracks[i]
 		update, filtered, g := (t.Weight-weights[i])/m.StepSize, e.Filter.of(t.Grad, &t.Means), t.Grad
 		t.UpdateSq += fresh * (update*update - t.UpdateSq)
 		t.FilteredSq += fresh * (filtered*filtered - t.FilteredSq)
-		if t.FilteredSq < 1e-200 {
+		if all += t.UpdateSq; t.FilteredSq < 1e-200 {
 			continue
 		}
 		c := math.Sqrt(t.UpdateSq / t.FilteredSq)
@@ -139,21 +125,19 @@ func (m *Meter) measure(weights []float64) {
 			hits++
 		}
 	}
-	if hits > 0 && e.Measured < trialSteps {
-		e.Trial = min(trialGrowth*e.Trial, 1e100)
+	if moved > 0 && predicted > 0 {
+		e.Filter.fit(&fit, moved, e.Measured)
+		e.Measured++
+		fresh = max(1/e.Measured, fresh*min(1, (hits+1)/min(leastHits, float64(len(weights)))))
+		// An update that mixes the weights, as Muon's does, is only partly along each one's own gradient.
+		e.Response += fresh * (max(leastShare, min(1, explained/predicted))*response - e.Response)
+		e.Travel += fresh * (travel - e.Travel)
+		e.Sampled += fresh * (sampled - e.Sampled)
+		e.Moved += fresh * (moved - e.Moved)
+		e.Whole += fresh * (m.GradNormSq*float64(len(weights))/float64(m.Size) - e.Whole)
 	}
-	if !(moved > 0 && predicted > 0) {
-		return
-	}
-	e.Filter.fit(&fit, moved, e.Measured)
-	e.Measured++
-	fresh = max(1/e.Measured, min(fresh, (hits+1)/min(leastHits, float64(len(weights)))/sumSteps+hits/leastHits))
-	// An update that mixes the weights, as Muon's does, is only partly along each one's own gradient.
-	share, perPlace := max(0.05, min(1, explained/predicted)), float64(m.Size)/float64(len(weights))
-	e.Response += fresh * (share*response*perPlace - e.Response)
-	e.Travel += fresh * (travel*perPlace - e.Travel)
-	e.Sampled += fresh * (sampled*perPlace - e.Sampled)
-	e.Whole += fresh * (m.GradNormSq - e.Whole)
+	r := e.result()
+	return all+e.Response+e.Travel+e.Filter.Products.total() < 1e300 && r.Steady+r.Alignment < 1e50
 }
 
 // Update says that the step is made, with this gradient and rate.
@@ -175,11 +159,3 @@ func (m *Meter) Keep() { m.Kept = m.Now }
 
 // GoBack returns to what Keep remembered. The gradients since then are of weights that the run has left.
 func (m *Meter) GoBack() { m.Now, m.Tracks, m.StepSize = m.Kept, nil, 0 }
-
-func rms(values []float64) float64 {
-	var sum float64
-	for _, x := range values {
-		sum += x * x
-	}
-	return math.Sqrt(sum / float64(len(values)))
-}
