@@ -2,6 +2,7 @@ package loop_test
 
 import (
 	"cmp"
+	"maps"
 	"math"
 	"math/rand/v2"
 	"testing"
@@ -122,5 +123,71 @@ func TestTheMeasuredGainIsThatOfASteadyGradient(t *testing.T) {
 		if got := last.Observation.Optimizer.Gain(); math.Abs(got/steady-1) > 0.2 {
 			t.Errorf("%s: the gain is %.4g; want %.4g", name, got, steady)
 		}
+	}
+}
+
+func lion(g float64, m, _ *float64) float64 {
+	u := float64(cmp.Compare(0.9**m+0.1*g, 0))
+	*m = 0.99**m + 0.01*g
+	return u
+}
+
+func rmsProp(g float64, _, v *float64) float64 {
+	*v = 0.99**v + 0.01*g*g
+	return g / (math.Sqrt(*v) + 1e-8)
+}
+
+func adagrad(g float64, _, v *float64) float64 {
+	*v += g * g
+	return g / (math.Sqrt(*v) + 1e-10)
+}
+
+// On noise of spread σ, RMSprop divides by σ. Lion takes the sign of a mix whose spread is 0.1186·σ, and a sign moves
+// with the mean of a normal variable at √(2/π) over its spread.
+func TestTheGainOfOptimizersThatNormalise(t *testing.T) {
+	const sigma = 3
+	for name, c := range map[string]struct {
+		u    direction
+		want float64
+	}{"rmsprop": {rmsProp, 1.0 / sigma}, "lion": {lion, math.Sqrt(2/math.Pi) / (0.1186 * sigma)}} {
+		last := newNoisyBowl(2000, 0.01, sigma).train(t, c.u, recipe.Monitor, 1e-4, 1000)
+		o := last.Observation
+		if got := o.Optimizer.Gain() * o.SecondMoment().Or(0) / o.GradNormSq; math.Abs(got/c.want-1) > 0.2 {
+			t.Errorf("%s: the weights follow a steady gradient by %.3g; want %.3g", name, got, c.want)
+		}
+	}
+}
+
+func TestEveryOptimizerLearnsAndSurvivesARateFarTooHigh(t *testing.T) {
+	all := map[string]direction{"lion": lion, "rmsprop": rmsProp, "adagrad": adagrad}
+	maps.Copy(all, linearOptimizers)
+	for name, u := range all {
+		for _, mode := range []recipe.Mode{recipe.Auto, recipe.Guard} {
+			b := newNoisyBowl(100, 1, 0.3)
+			start := b.loss()
+			if b.train(t, u, mode, 1e7, 1500); !(b.loss() < start/50) {
+				t.Errorf("%s in %s mode: the loss went from %.3g to %.3g", name, mode, start, b.loss())
+			}
+		}
+	}
+}
+
+func TestWeightsThatSomethingElseMovesAreNotTakenForTheOptimizers(t *testing.T) {
+	b, calls := newNoisyBowl(100, 1, 0.3), 0
+	pruning := func(g float64, m, v *float64) float64 {
+		if calls++; calls == 290*len(b.x) {
+			clear(b.x[:50])
+		}
+		return heavyBall(0)(g, m, v)
+	}
+	if gain := b.train(t, pruning, recipe.Monitor, 1e-4, 300).Observation.Optimizer.Gain(); math.Abs(gain-1) > 0.01 {
+		t.Errorf("SGD has the gain %.3g", gain)
+	}
+}
+
+func TestTheStepStaysSmallWhileTheOptimizerWaits(t *testing.T) {
+	last := newNoisyBowl(100, 1, 0.3).train(t, func(float64, *float64, *float64) float64 { return 0 }, recipe.Auto, 0, 100)
+	if step := last.Decision.StepSize; !(step > 0 && step < 0.01) {
+		t.Errorf("the step is %.3g, for weights of about 1", step)
 	}
 }

@@ -70,6 +70,11 @@ func (f *filter) of(g float64, means *averages) float64 {
 	return g + f.Share*(means[int(f.Average)%len(means)]-g)
 }
 
+// lag is the mean age of the gradients in the filter.
+func (f *filter) lag() float64 {
+	return f.Share / (1 - decays[int(f.Average)%len(decays)])
+}
+
 // alternating is the gain for a gradient that changes sign on every step.
 func (f *filter) alternating(count float64) float64 {
 	gains := freshShares(count)

@@ -16,6 +16,9 @@ const (
 	strayRatio, maxStrays = 1000, 3
 	// At least leastShare of an update counts as along each weight's own gradient.
 	leastShare = 0.05
+	// When a steady gradient turns, momentum carries the weights on. If that is farther than coastSteps of the gradient
+	// alone would, as under Lion, the gain counts as that much higher.
+	coastSteps = 20
 )
 
 // Result describes an optimizer as SGD on a gradient of another length. It is zero, but for Trial, until an update has
@@ -53,7 +56,8 @@ func (e *estimate) result() Result {
 	// The sample may miss the few weights that hold most of ‖g‖². That matters as far as the update is proportional to g.
 	inSample := min(1, e.Response/e.Sampled/gain)
 	alignment := min(1, e.Response/e.Whole/gain*math.Pow(e.Whole/e.Sampled, inSample*inSample))
-	return Result{Steady: gain, Alternating: gain * e.Filter.alternating(e.Updates), Alignment: alignment}
+	coasting := e.Filter.lag() * math.Sqrt(e.Moved/e.Travel) / coastSteps
+	return Result{Steady: gain * max(1, coasting), Alternating: gain * e.Filter.alternating(e.Updates), Alignment: alignment}
 }
 
 // Meter follows one optimizer. Call Observe on each step, and then Update if that step is made.
@@ -137,7 +141,7 @@ func (m *Meter) measure(weights []float64) bool {
 		e.Whole += fresh * (m.GradNormSq*float64(len(weights))/float64(m.Size) - e.Whole)
 	}
 	r := e.result()
-	return all+e.Response+e.Travel+e.Filter.Products.total() < 1e300 && r.Steady+r.Alignment < 1e50
+	return all+e.Response+e.Travel+e.Moved+e.Filter.Products.total() < 1e300 && r.Steady+r.Alternating+r.Alignment < 1e50
 }
 
 // Update says that the step is made, with this gradient and rate.
