@@ -24,7 +24,7 @@ func settingsFlags(cmd *cobra.Command, s *training.Settings) (settle func() erro
 	flags.IntVar(&s.Width, "width", 0, "the model's width (default: mlp 256, cnn 16, resnet18 and transformer 64)")
 	flags.StringVar(&s.Data, "data", "", "a path, or a name: "+data.FashionMNIST+" or "+data.CIFAR100+" (default: an embedded sample)")
 	flags.StringVar(&s.Optimizer, "optimizer", "", strings.Join(training.Optimizers(), ", ")+" (default: to suit the model)")
-	flags.StringVar(&s.Rate, "lr", "", "auto, or a rate of your own, which is kept under the cap (default auto)")
+	flags.StringVar(&s.Rate, "lr", "", "auto, or a rate of your own, which is guarded and kept under the cap (default auto)")
 	flags.StringVar((*string)(&s.Schedule), "schedule", "", "constant, harmonic, polynomial or cosine (default: the automatic step's own decay, else constant)")
 	weightDecay := flags.Float64("weight-decay", 0, "weight decay (default: adamw 0.01, resnet18 with momentum 0.0005, else 0)")
 	flags.IntVar(&s.Batch, "batch", 0, "the starting batch size (default: to suit the model)")

@@ -100,7 +100,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 
 func keepToTrial(trial float64, out *chain.Output) {
 	if trial > 0 && trial < out.StepSize.Or(0) {
-		out.StepSize, out.Reason = chain.Known(trial), "the optimizer's update has yet to be measured"
+		out.StepSize, out.Reason = chain.Known(trial), "too little has been seen of the optimizer's update"
 	}
 }
 
