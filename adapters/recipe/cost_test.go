@@ -63,3 +63,29 @@ func BenchmarkChain(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkMeasured gives the time of a step for an optimizer that is measured, which here is SGD on noise.
+func BenchmarkMeasured(b *testing.B) {
+	c, err := recipe.New(recipe.Options{})
+	if err != nil {
+		b.Fatal(err)
+	}
+	random, noise := rand.New(rand.NewPCG(1, 1)), make([]float64, 1<<16)
+	for i := range noise {
+		noise[i] = random.NormFloat64()
+	}
+	const size = 1024
+	o := chain.Observation{Loss: 1, BatchSize: 32, GradNormSq: size, Budget: 1 << 40, Optimizer: chain.Optimizer{Measured: true}}
+	o.Raw = chain.Raw{Size: size, Weights: make([]float64, size)}
+	b.ReportAllocs()
+	for b.Loop() {
+		o.Raw.Grad = noise[random.IntN(len(noise)-size):][:size]
+		d, err := c.Step(&o)
+		if err != nil {
+			b.Fatal(err)
+		}
+		for i, g := range o.Raw.Grad {
+			o.Raw.Weights[i] -= d.StepSize * g
+		}
+	}
+}
