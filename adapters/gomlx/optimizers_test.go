@@ -171,7 +171,7 @@ func TestEveryOptimizerInEveryMode(t *testing.T) {
 }
 
 func TestTheSampleHoldsTheWeightsAndTheMeanGradient(t *testing.T) {
-	// Only a true sample shows plain SGD to have a gain of one in its own metric.
+	// Only a true sample shows plain SGD to have a gain of one.
 	wide := func(scope *model.Scope, x *graph.Node) *graph.Node {
 		hidden := graph.Tanh(layers.NewDense(scope.In("hidden"), x, 400).WithBias(true).Done())
 		y := layers.NewDense(scope.In("out"), hidden, 1).WithBias(false).Done()
@@ -183,7 +183,7 @@ func TestTheSampleHoldsTheWeightsAndTheMeanGradient(t *testing.T) {
 		check(t, trainer.AccumulateGradients(parts))
 		run(t, trainer, stream{size: func(i int) int { return 4 + i%3 }}, 30*parts)
 		o := seen.seen[29]
-		near(t, "the response", o.Optimizer.Gain()*o.MetricGradNormSq.Or(0), o.GradNormSq, 0.01)
+		near(t, "the response", o.Optimizer.SteadyGain*o.SecondMoment().Or(0), o.GradNormSq, 0.01)
 		near(t, "the alternating gain", o.Optimizer.AlternatingGain, o.Optimizer.Gain(), 0.01)
 	}
 }

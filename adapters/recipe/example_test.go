@@ -24,7 +24,6 @@ func Example_replaceAPlugin() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	defer c.Close()
 	for range 3 {
 		d, err := c.Step(&chain.Observation{Loss: 1, BatchSize: 8, GradNormSq: 1, Probe: chain.Probe{Curvature: 3, StepNormSq: 1}})
 		if err != nil {

@@ -38,7 +38,7 @@ func TestMain(m *testing.M) {
 		fmt.Fprintln(os.Stderr, grandchild.Process.Pid)
 		Serve(newPuppet)
 	case "printing":
-		fmt.Print(os.Getenv("PRINT"))
+		fmt.Print(os.ExpandEnv(os.Getenv("PRINT")))
 		Serve(newPuppet)
 	case "crashing":
 		fmt.Fprintln(os.Stderr, "no module named torch")

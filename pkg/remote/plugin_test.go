@@ -2,6 +2,10 @@ package remote
 
 import (
 	"bytes"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/base64"
 	"math"
 	"os"
 	"path/filepath"
@@ -43,6 +47,8 @@ func TestFailedLimitLeavesItsLastValue(t *testing.T) {
 }
 
 func TestFailuresToStartNameThePluginAndTheCause(t *testing.T) {
+	key := ed25519.NewKeyFromSeed(make([]byte, ed25519.SeedSize))
+	certificate := base64.RawStdEncoding.EncodeToString(must(x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, key.Public(), key)))
 	for _, c := range []struct{ name, program, print, cause string }{
 		{"prints first", "printing", "loading model\n", `printed "loading model" before its handshake`},
 		{"prints a table", "printing", "a|b|c|d|e\n", `printed "a|b|c|d|e" before its handshake`},
@@ -50,6 +56,7 @@ func TestFailuresToStartNameThePluginAndTheCause(t *testing.T) {
 		{"prints an empty line", "printing", "\n", `printed "" before its handshake`},
 		{"later protocol", "printing", "1|2|unix|x|grpc\n", "speaks version 2 of the plugin protocol"},
 		{"public socket", "printing", "1|1|unix|" + filepath.Join(t.TempDir(), "socket") + "|grpc\n", "must use a Unix socket in"},
+		{"has a certificate", "printing", "1|1|unix|$PLUGIN_UNIX_SOCKET_DIR/socket|grpc|" + certificate + "\n", "a certificate that was not asked for"},
 		{"crashes", "crashing", "", `(exit status 3); it printed "no module named torch"`},
 		{"is no plugin", "silent", "", "no handshake within"},
 		{"does not exist", "", "", "no-such-program"},

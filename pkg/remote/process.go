@@ -116,7 +116,7 @@ func (p *Process) connect() error {
 		},
 	})
 	began := time.Now()
-	if _, err := p.client.Start(); err != nil {
+	if err := p.shakeHands(); err != nil {
 		if time.Since(began) >= slowCall*p.command.Timeout {
 			return fmt.Errorf("it gave no handshake within %v%s", slowCall*p.command.Timeout, p.child.console.lastWords())
 		}
@@ -124,6 +124,17 @@ func (p *Process) connect() error {
 	}
 	go p.watchdog.watch(p.command.Timeout, p.ctx.Done(), p.abandon)
 	return p.call(slowCall, p.describe)
+}
+
+func (p *Process) shakeHands() (err error) {
+	defer func() {
+		// go-plugin panics at a certificate that it has not asked for.
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("its handshake cannot be used, perhaps as it has a certificate that was not asked for (%v)", cause)
+		}
+	}()
+	_, err = p.client.Start()
+	return err
 }
 
 func (p *Process) describe() error {

@@ -123,6 +123,9 @@ func (s *session) step(recorded *runlog.Step) error {
 	switch {
 	case !recorded.Observed:
 		return errors.New("the step has no observation; replies of `estune pipe` lack it, so replay the run's log")
+	case recorded.Step > 0 && recorded.Step < s.nextStep:
+		return fmt.Errorf("step %d follows step %d, as when a run is resumed from a checkpoint; replay a copy without the earlier lines of steps %[1]d to %[2]d",
+			recorded.Step+1, s.nextStep)
 	case recorded.Step < s.nextStep:
 		return fmt.Errorf("step %d follows step %d, so the file holds more than one run; replay each by itself", recorded.Step+1, s.nextStep)
 	case recorded.Step > s.nextStep && !s.hasGap:

@@ -178,6 +178,7 @@ func TestImperfectLogs(t *testing.T) {
 		"gap":            {before + after, "lacks steps before step 22"},
 		"no beginning":   {after, "does not describe its chain"},
 		"damaged":        {before + lines[at][:100] + "\n" + after, fmt.Sprintf("line %d is damaged", at+1)},
+		"a resumed run":  {log + log[strings.LastIndex(log[:strings.LastIndex(log, `"event":"step"`)], "\n")+1:], "resumed from a checkpoint"},
 		"two runs":       {log + log, "more than one run"},
 		"no steps":       {"loss,step\n1,2\n", "it has no steps"},
 		"no observation": {`{"event":"step","step":1,"loss":1,"step_size":1,"batch_size":1}`, "line 1: the step has no observation"},

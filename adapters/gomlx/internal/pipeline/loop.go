@@ -24,7 +24,7 @@ type Dataset struct {
 func (d *Dataset) Iter() iter.Seq2[train.Batch, error] {
 	p := d.Pipeline
 	return func(yield func(train.Batch, error) bool) {
-		if p.Pace.loop == nil {
+		if !p.Pace.isReading {
 			// It is being evaluated, or read by hand.
 			d.Dataset.Iter()(yield)
 			return
@@ -42,7 +42,8 @@ func (d *Dataset) Iter() iter.Seq2[train.Batch, error] {
 					continue
 				}
 			}
-			if !yield(batch, err) || p.Decision.Stop {
+			// A loop that fails calls no hook, and only stops reading.
+			if p.Pace.isReading = yield(batch, err); !p.Pace.isReading || p.Decision.Stop {
 				return
 			}
 		}
@@ -76,7 +77,7 @@ func (h loopHooks) onStart(loop *train.Loop, ds train.Dataset) error {
 	if err := h.Ready(); err != nil {
 		return err
 	}
-	h.Pace.loop, h.Decision.Stop = loop, false
+	h.Pace.loop, h.Pace.isReading, h.Decision.Stop = loop, true, false
 	if h.Pace.Ended && h.Pace.Budget == 0 && !h.Pace.Overrun {
 		h.Pace.Overrun = true
 		h.Chain.Note("budget_unknown", "training goes on past the end of the loop, which was taken for the end of the run; "+
@@ -108,7 +109,7 @@ func (h loopHooks) onStep(loop *train.Loop, metrics []*tensors.Tensor) error {
 }
 
 func (h loopHooks) onEnd(*train.Loop, []*tensors.Tensor) error {
-	defer func() { h.Pace.loop = nil }()
+	defer func() { h.Pace.loop, h.Pace.isReading = nil, false }()
 	return h.endRun()
 }
 
@@ -116,7 +117,7 @@ func (h loopHooks) onEnd(*train.Loop, []*tensors.Tensor) error {
 func (h loopHooks) endRun() error {
 	parts := h.accumulator.Pending.Parts
 	missing := int64(h.partsWanted()-parts) * int64(h.Pace.LargestPart)
-	h.Pace.Ended = h.Pace.Ended || h.Pace.Budget == 0
+	h.Pace.Ended = h.Pace.Ended || h.Pace.Budget == 0 && h.Chain.Last().Observation.Budget > 0
 	if parts == 0 || h.Pace.Budget-h.Pace.Seen >= missing {
 		return nil
 	}

@@ -28,7 +28,7 @@ type counts struct {
 	LargestPart int `json:"largest_part"`
 	// Inherited is the batch size of a state that was saved before the chain kept it. It holds until the chain asks for one.
 	Inherited int `json:"asked,omitzero"`
-	// Ended says that a loop without a stated budget has reached its end, and Overrun that training went on after it.
+	// Ended says that a loop without a stated budget has reached the end that it announced, and Overrun that training went on after it.
 	Ended   bool `json:"ended"`
 	Overrun bool `json:"overrun"`
 	// LastLoss is the last finite one that a loop has seen.
@@ -39,8 +39,9 @@ type counts struct {
 type Pace struct {
 	Sizes
 	counts
-	// loop is the one that is running, if any is.
-	loop *train.Loop
+	// loop is the one that is running, if any is, and isReading says that the Dataset's next batch is for it.
+	loop      *train.Loop
+	isReading bool
 }
 
 // count reports whether gomlx's global step moves. It does so as if the batch had never grown, so that a program's step

@@ -50,6 +50,8 @@ type Adam struct {
 	Scope                 string
 	Beta1, Beta2, Epsilon float64
 	Adamax, RMSProp       bool
+	// Backoff is the number of first steps that have a rate of 0.
+	Backoff int
 }
 
 // AdamOf is nil for any other optimizer.
@@ -58,8 +60,15 @@ func AdamOf(opt optimizer.Interface) *Adam {
 		return nil
 	}
 	return &Adam{
-		Scope: *at[string](opt, "config", "scopeName"),
-		Beta1: *at[float64](opt, "config", "beta1"), Beta2: *at[float64](opt, "config", "beta2"), Epsilon: *at[float64](opt, "config", "epsilon"),
+		Backoff: *at[int](opt, "config", "backoffSteps"),
+		Scope:   *at[string](opt, "config", "scopeName"),
+		Beta1:   *at[float64](opt, "config", "beta1"), Beta2: *at[float64](opt, "config", "beta2"), Epsilon: *at[float64](opt, "config", "epsilon"),
 		Adamax: *at[bool](opt, "config", "adamax"), RMSProp: *at[bool](opt, "config", "rmsProp"),
 	}
+}
+
+// WithoutBackoff returns a copy of one of gomlx's Adam family that steps from the start.
+func WithoutBackoff(adam optimizer.Interface) optimizer.Interface {
+	config := **at[*optimizer.AdamConfig](adam, "config")
+	return config.WithBackoffSteps(0).Done()
 }

@@ -62,6 +62,7 @@ func TestOptimizerSettings(t *testing.T) {
 	} {
 		want(t, "Adam's config", func() *Adam { return AdamOf(config.Betas(0.1, 0.2).Epsilon(0.3).Scope("S").Done()) }, settings)
 	}
+	want(t, "Adam without its backoff", func() int { return AdamOf(WithoutBackoff(optimizer.Adam().WithBackoffSteps(3).Done())).Backoff }, 0)
 	want(t, "SGD, as Adam,", func() *Adam { return AdamOf(optimizer.StochasticGradientDescent()) }, nil)
 }
 

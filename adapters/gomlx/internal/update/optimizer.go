@@ -28,7 +28,7 @@ type Optimizer struct {
 	State []string
 
 	device *device.Device
-	// decays says that the program's own rate falls as 1/√step, which Interface leaves out.
+	// decays says that the program's own rate falls as 1/√step, which Interface leaves out, as it does Adam's backoff.
 	decays    bool
 	adam      *private.Adam
 	lossDType dtypes.DType
@@ -52,7 +52,7 @@ func New(on *device.Device, opt optimizer.Interface, form chain.Optimizer) *Opti
 		steady := *sgd
 		o.Interface, o.Form, o.decays = steady.WithDecay(false), chain.Optimizer{}, private.Decays(sgd)
 	} else if o.adam != nil {
-		if o.Form = (chain.Optimizer{Preconditioned: true}); !o.adam.RMSProp {
+		if o.Interface, o.Form = private.WithoutBackoff(opt), (chain.Optimizer{Preconditioned: true}); !o.adam.RMSProp {
 			o.Form.Momentum, o.Form.Dampening = o.adam.Beta1, o.adam.Beta1
 		}
 	}

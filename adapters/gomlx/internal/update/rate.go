@@ -36,6 +36,10 @@ func (o *Optimizer) ownRateGraph(g *graph.Graph) *graph.Node {
 		step := graph.OnePlus(optimizer.GetGlobalStepVar(o.device.Store).NodeValue(g))
 		rate = graph.Div(rate, graph.Sqrt(device.As(step, rate)))
 	}
+	if o.adam != nil && o.adam.Backoff > 0 {
+		steps := o.adamState("step", g)
+		rate = graph.Where(graph.LessThan(steps, graph.Scalar(g, steps.DType(), o.adam.Backoff)), graph.ZerosLike(rate), rate)
+	}
 	o.device.Own(OwnRatePath, rate.DType(), 0).SetNodeValue(graph.Identity(rate))
 	return rate
 }
