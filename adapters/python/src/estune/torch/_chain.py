@@ -48,12 +48,17 @@ class Chain:
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The reply on the first rank, and nothing on the others."""
+        self._ranks.follow()
+        if self._pipe and self._ranks.index > 0:  # It was started before the ranks were known.
+            self._pipe.close()
+            self._pipe = None
         return self._pipe.ask(line) if self._pipe else {}
 
     def _share(self, ask: Callable[[], dict[str, Any]]) -> Decision:
         if self._ranks.count == 1:
             return self._read(ask())
         if self._ranks.index > 0:
+            self.ask({})
             if not (message := self._ranks.from_first("")).startswith("{"):
                 raise PipeError(f"estune failed on the first rank: {message}")
             return self._read(json.loads(message))

@@ -2,18 +2,24 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from estune.torch._batch import Squares
+from estune.torch._merge import Merge
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
 from estune.torch._update import Update
 from estune.torch._vectors import Block, Sums, Vector, gradients, real
 from estune.torch._weight_sample import WeightSample
+
+_SHARES = ("has_parts", "is_probed", "is_compared")  # Each is 1 if it holds on every rank and merged step.
+_MEANS = ("loss", "part", "curvature", "grad", "raw", "kept", "overflow", *_SHARES)
+_TOTALS = ("samples", "parts")
 
 
 def _clipping(applied_sq: float, raw_sq: float) -> float:
@@ -31,48 +37,82 @@ class Observer:
 
     def observe(self, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
         """loss, if given, stands for those of the backward passes, which carry the factor scale."""
-        batch, sums = self._recorder.batch, Sums()
+        sums, probe, squares = Sums(), self._usable_probe(), self._best_squares()
+        self._reduce_gradient(sums, probe, squares)
+        found = self._read_passes(sums, loss, overflow, scale, probe)
+        if squares is not None:
+            found["parts"], found["has_parts"] = squares.parts, 1
+            is_of_passes = squares is self._recorder.batch.passes
+            found["part"] *= found["samples"] / found["scale"] ** 2 if is_of_passes else 1 / squares.parts
+        self._combine_ranks(found)
+        self.clipping = _clipping(found["grad"], found["raw"])
+        return self._line(found, sums, probe if self._ranks.count == 1 else None)
+
+    def add_to(self, merge: Merge, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> None:
+        """Put the step in hand aside for a later update."""
+        sums, recorder = Sums(), self._recorder
+        self._reduce_norms(sums)
+        found = self._read_passes(sums, loss, overflow, scale, self._usable_probe())
+        self._combine_ranks(found)
+        found["raw"] = found["grad"] / _clipping(found["grad"], found["raw"]) ** 2
+        kept = {name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", "overflow", *_SHARES)}
+        merge.add(recorder.layout.params, max(1, int(found["samples"])), kept, with_squares=recorder.wants_noise())
+
+    def observe_merged(self, merge: Merge) -> dict[str, Any]:
+        """The parameters hold the merged gradient."""
+        sums, found = Sums(), merge.means()
+        self.clipping = _clipping(found.pop("grad"), found.pop("raw"))
+        has_parts = merge.squares.parts == merge.steps
+        self._reduce_gradient(sums, self._recorder.probe, merge.squares if has_parts else None)
+        reduced = sums.fetch()
+        self._combine_ranks(reduced)
+        found.update({name: reduced[name] for name in ("grad", "metric", "distance", "weights", "step")})
+        found.update(samples=merge.samples, parts=merge.steps, has_parts=has_parts)
+        found["part"] = reduced["part"] / merge.samples / self.clipping**2
+        return self._line(found, sums, None)
+
+    def _reduce_gradient(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         if (params := self._recorder.layout.params) is not self._started:
             self._started = params
-            self.origin.update({p: p.detach().clone() for p in params if p not in self.origin})
-        probe, squares = self._usable_probe(), self._best_squares()
-        has_metric = not self._update.is_adam or bool(self._recorder.measure)
+            self.origin.update({p: self.origin[p].to(p) if p in self.origin else p.detach().clone() for p in params})
         self._reduce_norms(sums)
-        if has_metric and self._recorder.measure:
+        if self._recorder.measure:
             with torch.no_grad():
                 self._reduce(sums, probe, squares)
-        for value in batch.losses if loss is None else [loss]:
-            if value is not None:
-                sums.add("loss", value)
-        is_compared = loss is None and len(batch.kept_losses) == len(batch.losses) and len(batch.losses) > 0
-        for value in batch.kept_losses if is_compared else ():
-            if value is not None:
-                sums.add("kept", value)
-        for value in batch.raw_norm_sq:
-            sums.add("raw", value)
-        if overflow is not None and scale is not None:
-            sums.add("overflow", overflow)
-            sums.add("scale", scale)
         if self._update.is_measured and self._ranks.index == 0:
             sums.carried = self._sample.take(self._recorder.layout, self._update.sign)
+
+    def _read_passes(
+        self,
+        sums: Sums,
+        loss: Tensor | float | None,
+        overflow: Tensor | None,
+        scale: Tensor | None,
+        probe: Probe | None,
+    ) -> defaultdict[str, float]:
+        """Fetch sums, along with what the backward passes have shown."""
+        batch, sign = self._recorder.batch, self._update.sign
+        is_compared = loss is None and 0 < len(batch.losses) == len(batch.kept_losses)
+        terms: dict[str, Sequence[Tensor | float | None]] = {
+            "loss": batch.losses if loss is None else [loss],
+            "kept": batch.kept_losses if is_compared else (),
+            "raw": batch.raw_norm_sq,
+            "curvature": probe.curvature if probe else (),
+            "overflow": [overflow],
+            "scale": [scale],
+        }
+        for name, values in terms.items():
+            for value in values:
+                if value is not None:
+                    sums.add(name, value)
         found = sums.fetch()
-        found["scale"] = factor = found.get("scale") or 1.0
-        found["loss"] *= self._update.sign / (factor if loss is None else 1.0)
-        found["kept"], found["compared"] = found["kept"] * self._update.sign / factor, is_compared
-        found["samples"], found["probes"] = sum(batch.sizes), probe is not None
-        self.clipping = _clipping(found["grad"], found["raw"] / factor / factor)
-        if squares is not None:
-            found["parts"], found["ranks_with_parts"] = squares.parts, 1
-            found["part"] *= found["samples"] / factor / factor if squares is batch.passes else 1 / squares.parts
-        if self._ranks.count > 1:
-            self._combine_ranks(found)
-        line = self._line(found, probe, has_metric)
-        raw = {} if sums.carried is None else self._sample.describe(sums.carried)
-        if self.clipping != 1:
-            raw["clipping"] = self.clipping
-        if raw and "non_finite" not in line:
-            line["raw"] = raw
-        return line
+        found["scale"] = factor = found["scale"] or 1.0
+        found["loss"] *= sign / (factor if loss is None else 1.0)
+        found["kept"] *= sign / factor
+        found["curvature"] *= sign / factor
+        found["raw"] /= factor * factor
+        found["samples"], found["is_probed"], found["is_compared"] = sum(batch.sizes), probe is not None, is_compared
+        return found
 
     def _usable_probe(self) -> Probe | None:
         probe, passes = self._recorder.probe, len(self._recorder.batch.losses)
@@ -116,41 +156,37 @@ class Observer:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:
                 probe.reduce(sums, block, diagonal, ratio)
-        for term in probe.curvature if probe else ():
-            sums.add("curvature", term, self._update.sign)
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""
-        means, totals = (
-            ("loss", "part", "curvature", "grad", "kept"),
-            ("samples", "parts", "ranks_with_parts", "probes"),
-        )
-        names = (*means, *totals, "overflow", "compared")
-        for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
-            found[name] = value / self._ranks.count if name in means else value
+        if (count := self._ranks.count) > 1:
+            names = (*_MEANS, *_TOTALS)
+            for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
+                found[name] = value if name in _TOTALS else value / count
 
-    def _line(self, found: defaultdict[str, float], probe: Probe | None, has_metric: bool) -> dict[str, Any]:
-        ranks, measure, size = self._ranks.count, self._recorder.measure, max(1, int(found["samples"]))
+    def _line(self, found: defaultdict[str, float], sums: Sums, noisy: Probe | None) -> dict[str, Any]:
+        """noisy is the probe, if its two gradients are of whole batches and so a sample of the noise."""
+        measure, size = self._recorder.measure, max(1, int(found["samples"]))
         line: dict[str, Any] = {"batch_size": size, "can_go_back": True}
-        if found["compared"] == ranks:
+        if found["is_compared"] == 1:
             line.update(loss=found["loss"], kept_loss=found["kept"])
         if found["overflow"] or not math.isfinite(found["loss"] + found["grad"]):
             return line | {"non_finite": True}
         line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)
         if optimizer := self._update.describe():
             line["optimizer"] = optimizer
-        if has_metric and "preconditioned" in optimizer:
+        if (measure or not self._update.is_adam) and "preconditioned" in optimizer:
             line["metric_grad_norm_sq"] = found["metric"]
         if "distance" in measure:
             line["distance_sq"] = found["distance"]
         if "weights" in measure:
             line["weight_norm_sq"] = found["weights"]
-        if found["ranks_with_parts"] == ranks and 1 < found["parts"] <= size and math.isfinite(found["part"]):
+        if found["has_parts"] == 1 and 1 < found["parts"] <= size and math.isfinite(found["part"]):
             line.update(parts=int(found["parts"]), part_norm_sq=found["part"])
-        if probe is not None and found["probes"] == ranks:
-            scale, old = found["scale"], probe.old_clipping
-            terms = {"curvature": found["curvature"] / scale, "step_norm_sq": found["step"]}
-            if ranks == 1:
+        if found["is_probed"] == 1:
+            terms = {"curvature": found["curvature"], "step_norm_sq": found["step"]}
+            if noisy:
+                scale, old = found["scale"], noisy.old_clipping
                 cross = found["cross"] / (old * scale)
                 difference = found["old"] / old / old - 2 * cross + found["new"] / scale / scale
                 terms.update(cross=cross, difference_sq=max(difference, 0.0))
@@ -158,6 +194,11 @@ class Observer:
                 line["probe"] = terms
         if len(sample_grads := self._recorder.batch.sample_grads) == size:
             line["sample_grads"] = sample_grads
+        raw = {} if sums.carried is None else self._sample.describe(sums.carried)
+        if self.clipping != 1:
+            raw["clipping"] = self.clipping
+        if raw:
+            line["raw"] = raw
         return line
 
 

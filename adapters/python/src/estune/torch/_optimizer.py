@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from estune._pipe import PipeError
 from estune.torch import _private, _state
 from estune.torch._backward import watch
+from estune.torch._batch import Squares
 from estune.torch._chain import Chain, logger
 from estune.torch._joint import params_of
 from estune.torch._kept import Kept, keep_types
+from estune.torch._merge import Merge
 from estune.torch._observer import Observer
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
@@ -41,13 +43,14 @@ class TunedOptimizer(_private.ScalerAware):
         self._update, self._sizes, self._ranks = Update(optimizer), sizes, ranks
         if any(map(_private.is_sharded, self._params())):
             raise TypeError("estune cannot measure sharded parameters; it works with DistributedDataParallel")
-        self._recorder = Recorder(optimizer, sizes, settings, by_element=self._update.is_adam)
+        self._recorder = Recorder(optimizer, sizes, ranks, settings, by_element=self._update.is_adam)
         self._chain = Chain(flags, ranks)
         self._sample = WeightSample(self._chain.places)
         self._observer = Observer(self._recorder, self._update, ranks, self._sample)
         self._recorder.measure = self._chain.first_measure
         self._unwatch = watch(self._recorder)
         self._has_closure = self._is_stopped = False
+        self._merge: Merge | None = None
         self.step_size = 0.0
         """The learning rate of the latest step, for the group with the largest. It is 0 after a skipped step."""
         self.skipped = False
@@ -72,7 +75,7 @@ class TunedOptimizer(_private.ScalerAware):
     @property
     def done(self) -> bool:
         """Whether the run has used its samples, or a plugin has asked it to stop."""
-        return self._is_stopped or 0 < self._sizes.budget(0) <= self._sizes.progress.samples
+        return self._is_stopped or self._sizes.is_over()
 
     @property
     def events(self) -> list[dict[str, Any]]:
@@ -83,6 +86,11 @@ class TunedOptimizer(_private.ScalerAware):
         """The estimates known so far, such as L, A, B, C, noise_scale, regime and step_cap, on the first rank."""
         signals: dict[str, Any] = self._chain.ask({"command": "status"}).get("signals", {})
         return signals
+
+    def metrics(self) -> dict[str, float]:
+        """The latest step size, the batch size and, on the first rank, the signals that are numbers."""
+        known = {"step_size": self.step_size, "batch_size": self.next_batch_size, **self.signals()}
+        return {name: float(value) for name, value in known.items() if isinstance(value, int | float)}
 
     def count(self, samples: int) -> None:
         """Say how many samples the coming backward pass has."""
@@ -130,6 +138,7 @@ class TunedOptimizer(_private.ScalerAware):
         gradients did not come from loss.backward().
         """
         recorder, returned = self._recorder, None
+        self._ranks.follow()
         self._has_closure = closure is not None and not recorder.has_passes()
         if closure is not None:
             recorder.run_at_other_weights(closure)
@@ -138,9 +147,15 @@ class TunedOptimizer(_private.ScalerAware):
         recorder.stop_tape()
         recorder.layout.follow(self.wrapped.param_groups)
         if recorder.batch.losses or self._ranks.count > 1 or gradients(recorder.layout.params):
-            self._take_step(self._observe(self._loss_to_report(loss, returned)))
+            self._use_batch(self._loss_to_report(loss, returned))
         recorder.begin_step(with_tape=not self._has_closure)
         return returned
+
+    def flush(self) -> None:
+        """Make an update of the steps that are waiting to be merged, if any. Every rank must call it."""
+        if self._merge:
+            self._update_from(self._merge)
+            self._recorder.begin_step(with_tape=not self._has_closure)
 
     def _loss_to_report(self, given: Tensor | float | None, returned: Any) -> Tensor | float | None:
         """None if the backward passes have shown the loss."""
@@ -154,7 +169,7 @@ class TunedOptimizer(_private.ScalerAware):
                 raise RuntimeError("estune has not seen this step's loss; call loss.backward(), or step(loss=loss)")
         return given
 
-    def _observe(self, loss: Tensor | float | None) -> dict[str, Any]:
+    def _use_batch(self, loss: Tensor | float | None) -> None:
         overflow, scale = _private.scaler_state(self)
         if scale is not None:  # The loop has left the unscaling to the optimizer.
             for grad in gradients(self._params()).values():
@@ -162,7 +177,27 @@ class TunedOptimizer(_private.ScalerAware):
         elif overflow is not None and (scale := self._recorder.batch.loss_scale) is None:
             raise RuntimeError("estune has not seen the loss scale; call scaler.scale(loss).backward()")
         self._update.follow()
-        line = self._observer.observe(loss, overflow, scale)
+        self._sizes.progress.steps += 1
+        if not self._merge and self._sizes.steps_to_merge() == 1:
+            self._take_step(self._observer.observe(loss, overflow, scale))
+            return
+        merge = self._merge = self._merge or Merge(Squares(self._update.is_adam))
+        self._observer.add_to(merge, loss, overflow, scale)
+        self._chain.events, self.skipped = [], False
+        if merge.steps >= self._sizes.steps_to_merge() or self._sizes.is_over(merge.samples):
+            self._update_from(merge)
+
+    def _update_from(self, merge: Merge) -> None:
+        self._merge, own = None, {p: p.grad for p in self._params()}
+        try:
+            for p, grad in (dict.fromkeys(own) | merge.mean_gradient()).items():
+                p.grad = grad
+            self._take_step(self._observer.observe_merged(merge))
+        finally:
+            for p, grad in own.items():
+                p.grad = grad
+
+    def _describe(self, line: dict[str, Any]) -> dict[str, Any]:
         self._sizes.describe(line)
         if not (self._sizes.is_known or self._sizes.progress.first):
             self._recorder.say_once("batch_size_unknown", "no batch_size was given, so sizes count backward passes")
@@ -172,7 +207,7 @@ class TunedOptimizer(_private.ScalerAware):
 
     def _take_step(self, line: dict[str, Any]) -> None:
         recorder, clipping = self._recorder, self._observer.clipping
-        decision = self._chain.decide(line)
+        decision = self._chain.decide(self._describe(line))
         self.step_size, self.skipped = decision.step_size, decision.skip
         self._is_stopped |= decision.stop
         recorder.measure = decision.measure
@@ -185,7 +220,7 @@ class TunedOptimizer(_private.ScalerAware):
         if decision.keep:
             recorder.keep()
         recorder.kept.cover(recorder.layout.params)
-        if self.done and not self._is_stopped:
+        if 0 < self._sizes.budget(0) <= self._sizes.progress.samples:
             recorder.say_once("unavailable", "the run has passed its stated length, where the schedule ends")
         recorder.probe = None
         recorder.note_clipping(clipping != 1)
@@ -203,6 +238,7 @@ class TunedOptimizer(_private.ScalerAware):
             "grads": gradients(self._params()) if recorder.has_passes() else {},
             "rank": self._ranks.index,
             "kept": recorder.kept,
+            "merge": self._merge,
             "sample_size": self._sample.size,
             "sampler": sampler.state_dict() if sampler else None,
             **{name: getattr(holder, name) for holder, name in self._saved_fields()},
@@ -249,6 +285,7 @@ class TunedOptimizer(_private.ScalerAware):
         for holder, name in self._saved_fields():
             setattr(holder, name, own[name])
         self._recorder.kept = own.get("kept") or Kept()
+        self._merge = own.get("merge")
         for p, grad in own["grads"].items():
             p.grad = grad
         if self._sizes.sampler and own["sampler"]:

@@ -1,6 +1,6 @@
 """The processes of a data-parallel run. Each step makes the same two small collective calls on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -9,16 +9,22 @@ _MESSAGE_BYTES = 1024
 
 
 class Ranks:
-    def __init__(self, group: "dist.ProcessGroup | bool", device: torch.device | None = None) -> None:
-        is_parallel = group is not False and dist.is_available() and dist.is_initialized()
+    def __init__(self, group: "dist.ProcessGroup | bool", device: Callable[[], torch.device] | None = None) -> None:
+        self._may_join = group is not False and dist.is_available()
         self._group = None if isinstance(group, bool) else group
         self._device = device
-        self.count = dist.get_world_size(self._group) if is_parallel else 1
-        self.index = dist.get_rank(self._group) if is_parallel else 0
+        self.count, self.index = 1, 0
+        self.follow()
 
-    def _place(self) -> torch.device | str | None:
+    def follow(self) -> None:
+        """Join the process group, which may have been made since the last call."""
+        if self._may_join and dist.is_initialized():
+            self._may_join = False
+            self.count, self.index = dist.get_world_size(self._group), dist.get_rank(self._group)
+
+    def _place(self) -> torch.device | str:
         # A backend such as NCCL takes only tensors on its accelerator.
-        return "cpu" if "cpu" in dist.get_backend_config(self._group) else self._device
+        return "cpu" if self._device is None or "cpu" in dist.get_backend_config(self._group) else self._device()
 
     def add_up(self, values: Sequence[float]) -> Sequence[float]:
         if self.count == 1:

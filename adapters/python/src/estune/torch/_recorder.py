@@ -18,6 +18,7 @@ from estune.torch._isolation import at_other_weights, compiled_owners, owners, s
 from estune.torch._kept import Kept
 from estune.torch._layers import NoRuleError, find_layers, hook_layers
 from estune.torch._probe import Probe
+from estune.torch._ranks import Ranks
 from estune.torch._sizes import Sizes
 from estune.torch._tape import Tape, TapeError, unnoted
 from estune.torch._vectors import Layout, gradients, norm_sq
@@ -32,11 +33,13 @@ class Settings:
     micro_batches: bool
     sample_norms: int | None
     model: nn.Module | None
-    is_parallel: bool
 
 
 class Recorder:
-    def __init__(self, optimizer: Optimizer, sizes: Sizes, settings: Settings, *, by_element: bool) -> None:
+    def __init__(
+        self, optimizer: Optimizer, sizes: Sizes, ranks: Ranks, settings: Settings, *, by_element: bool
+    ) -> None:
+        self._ranks = ranks
         self._optimizer, self._sizes, self._settings, self._by_element = optimizer, sizes, settings, by_element
         self.layout = Layout()
         self.measure: Collection[str] = ()
@@ -137,6 +140,7 @@ class Recorder:
         return bool(self.batch.losses)
 
     def before_backward(self, loss: Tensor | None) -> None:
+        self._ranks.follow()
         self._scale = None if loss is None else scale_of(loss)
         is_first = self.is_at_other_weights or not self.has_passes()
         self._stamps = self._stamp()
@@ -146,14 +150,16 @@ class Recorder:
         if not is_first and not self.batch.squared_passes:
             self._square_first_pass()
         # On one rank, the first pass needs no hook: should a second follow, the gradients still hold the first.
-        if not self._hook_layers(loss) and (self._settings.is_parallel or not is_first):
+        if not self._hook_layers(loss) and (self._ranks.count > 1 or not is_first):
             self._hook_pass()
+
+    def wants_noise(self) -> bool:
+        return "noise" in self.measure or "probe" in self.measure
 
     def _wants_parts(self) -> bool:
         batch = self.batch
-        is_asked = "noise" in self.measure or "probe" in self.measure
         is_split = not batch.losses or (self._settings.micro_batches and not batch.is_retained and all(batch.sizes))
-        return is_asked and is_split and not self.is_at_other_weights and not batch.samples.parts
+        return self.wants_noise() and is_split and not self.is_at_other_weights and not batch.samples.parts
 
     def _square_first_pass(self) -> None:
         batch = self.batch
@@ -256,7 +262,7 @@ class Recorder:
         """Make sure, once, that a replay at the present weights gives what the real pass gave."""
         again, grads = tape.gradient(loss, {})
         pairs = [(loss.detach(), again)]
-        if not self._settings.is_parallel:  # Else the real gradient is already the mean over the ranks.
+        if self._ranks.count == 1:  # Else the real gradient is already the mean over the ranks.
             pairs += [(grad, grads.get(p, 0 * grad)) for p, grad in gradients(self.layout.params).items()]
         for part in pairs[:1], pairs[1:]:
             error = sum(float(norm_sq(real - replayed)) for real, replayed in part)

@@ -13,6 +13,8 @@ class Progress:
     """The size of the first update's batch, over all passes and ranks, or 0 before it."""
     asked: int = 0
     """The size that the chain last asked for, or 0."""
+    steps: int = 0
+    """The loop's calls of step, merged and skipped ones included."""
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Sizes:
     per_pass: int | None
     sampler: BatchSampler | None
     can_grow: bool
+    merges: bool
     total_steps: int | None
     total_samples: int | None
     progress: Progress = field(default_factory=Progress)
@@ -43,6 +46,15 @@ class Sizes:
         """The run's length in samples, or 0. batch_size is that of the step in hand."""
         return self.total_samples or (self.total_steps or 0) * (self.progress.first or batch_size)
 
+    def steps_to_merge(self) -> int:
+        return max(1, round(self.progress.asked / self.progress.first)) if self.merges and self.progress.first else 1
+
+    def is_over(self, waiting: int = 0) -> bool:
+        """Whether the run has its stated length, with so many samples yet to go into an update."""
+        if self.merges and self.total_steps:
+            return self.progress.steps >= self.total_steps
+        return 0 < self.budget(0) <= self.progress.samples + waiting
+
     def describe(self, line: dict[str, Any]) -> None:
         if budget := self.budget(line["batch_size"]):
             line["budget"] = budget
@@ -59,7 +71,7 @@ class Sizes:
 
     def follow(self, asked: int) -> None:
         self.progress.asked = asked
-        if self.sampler:
+        if self.sampler and not self.merges:
             self.sampler.batch_size = -(-self.sampler.first_batch_size * asked // self.progress.first)
 
     def drop_batch(self) -> bool:

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from estune.torch._batch import Batch, Squares
 from estune.torch._kept import Kept
+from estune.torch._merge import Merge
 from estune.torch._probe import Probe
 from estune.torch._sizes import Progress
 from estune.torch._vectors import copied
 
 FORMAT = 2
-_RECORDS = {record.__name__: record for record in (Batch, Squares, Kept, Probe, Progress)}
+_RECORDS = {record.__name__: record for record in (Batch, Squares, Kept, Merge, Probe, Progress)}
 
 
 def pack(value: Any, params: Sequence[Tensor]) -> Any:

@@ -1,8 +1,11 @@
 """The entry point, which checks its arguments and puts the parts together."""
 
+import contextlib
+import json
 import os
-from collections.abc import Sequence
-from typing import Literal, cast
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -29,6 +32,21 @@ def _as_one(given: Optimizer | Sequence[Optimizer]) -> Optimizer:
     return Joint(optimizers) if len(optimizers) > 1 else optimizers[0]
 
 
+@contextlib.contextmanager
+def _as_file(config: str | os.PathLike[str] | Mapping[str, Any] | None) -> Iterator[str | os.PathLike[str] | None]:
+    if not isinstance(config, Mapping):
+        yield config
+        return
+    # External plugins run in the file's folder.
+    handle, path = tempfile.mkstemp(".json", "estune-", os.getcwd() if "external" in config else None)
+    try:
+        with open(handle, "w", encoding="utf-8") as file:
+            json.dump(dict(config), file)
+        yield path
+    finally:
+        os.remove(path)
+
+
 def wrap(
     optimizer: Optimizer | Sequence[Optimizer],
     *,
@@ -38,12 +56,13 @@ def wrap(
     batch_size: int | None = None,
     sampler: BatchSampler | None = None,
     grow: bool | None = None,
+    merge_steps: bool = False,
     micro_batches: bool = True,
     sample_norms: int | None = None,
     model: nn.Module | None = None,
     schedule: Literal["constant", "harmonic", "polynomial", "cosine"] | None = None,
     log: str | os.PathLike[str] | None = None,
-    config: str | os.PathLike[str] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     distributed: "dist.ProcessGroup | bool" = True,
 ) -> TunedOptimizer:
     """Return an optimizer that takes optimizer's steps at the size that estune chooses.
@@ -60,6 +79,7 @@ def wrap(
         sampler: The DataLoader's batch sampler, which then follows batch growth.
         grow: Whether the batch may grow. The default is True with a sampler. Without one, the loop reads
             next_batch_size and reports its sizes.
+        merge_steps: Grow the batch by making one update of several calls of step, whose batches stay as they are.
         micro_batches: Whether each backward pass of a step has samples of its own. Pass False if the passes are terms
             of one loss, as for a GAN's real and fake images.
         sample_norms: Take the noise from the gradient norms of up to this many samples of each pass, at little cost.
@@ -67,11 +87,11 @@ def wrap(
         model: The model, which spares probes the search for its running statistics.
         schedule: The decay of the step size.
         log: A file to which the run's events are added, for `estune report`.
-        config: A configuration file that names plugins and their settings.
+        config: A configuration file that names plugins and their settings, or a dict with its contents.
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
-    optimizer = _as_one(optimizer)
+    inner = _as_one(optimizer)
     counts = {
         "total_steps": total_steps,
         "total_samples": total_samples,
@@ -83,10 +103,11 @@ def wrap(
             raise ValueError(f"{name} is {value!r}; it must be a whole number, at least 1")
     if total_steps and total_samples:
         raise ValueError("give total_steps or total_samples, not both")
-    can_grow = mode != "monitor" and (sampler is not None if grow is None else grow)
+    can_grow = mode != "monitor" and (merge_steps or sampler is not None if grow is None else grow)
     steps, samples, per_pass, norms = (value and int(value) for value in counts.values())
-    settings = {"mode": mode, "schedule": schedule, "log": log, "config": config}
-    flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
-    sizes = Sizes(per_pass, sampler, can_grow, steps, samples)
-    ranks = Ranks(distributed, params_of(optimizer)[0].device)
-    return TunedOptimizer(optimizer, flags, sizes, ranks, Settings(micro_batches, norms, model, ranks.count > 1))
+    sizes = Sizes(per_pass, sampler, can_grow, merge_steps, steps, samples)
+    ranks = Ranks(distributed, lambda: params_of(inner)[0].device)
+    with _as_file(config) as file:
+        settings = {"mode": mode, "schedule": schedule, "log": log, "config": file}
+        flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
+        return TunedOptimizer(inner, flags, sizes, ranks, Settings(micro_batches, norms, model))
