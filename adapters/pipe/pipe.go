@@ -34,6 +34,8 @@ type Options struct {
 	NeedsOwnStepSize bool
 	// Terse cuts a step's reply down to what the loop must act on.
 	Terse bool
+	// Log, if there is one, gets the loop's evaluations.
+	Log *zerolog.Logger
 }
 
 // Server answers the lines of one run.
@@ -109,10 +111,15 @@ func (s *Server) answer(line []byte) error {
 			return fmt.Errorf("size is %d; it must be between 1 and %d", r.Size, int64(maxSize))
 		}
 		s.replies.Log().Ints64("places", chain.SamplePlaces(r.Size)).Send()
+	case "eval":
+		if err := s.logEval(r.evaluation); err != nil {
+			return err
+		}
+		s.replyStatus()
 	case "status":
 		s.replyStatus()
 	default:
-		return fmt.Errorf("unknown command %.80q; the commands are status, save, restore, refuse_batch and places", r.Command)
+		return fmt.Errorf("unknown command %.80q; the commands are status, save, restore, refuse_batch, places and eval", r.Command)
 	}
 	return nil
 }

@@ -31,6 +31,7 @@ type request struct {
 	Command string `json:"command"`
 	State   string `json:"state"`
 	Size    int64  `json:"size"`
+	evaluation
 }
 
 // note is an event of the loop's own, for the log.

@@ -44,3 +44,17 @@ func TestFullDiskDoesNotStopTheRun(t *testing.T) {
 		t.Errorf("replies %s, messages %q, error %v", stdout, stderr, err)
 	}
 }
+
+func TestEvaluationsAreLoggedAtTheirStep(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "run.jsonl")
+	eval := func(fields string) string { return `{"command": "eval"` + fields + "}\n" }
+	bad := eval(``) + eval(`, "test_loss": NaN`) + eval(`, "test_accuracy": 85`)
+	stdout, _, err := runWithLog(path, step+step+eval(`, "test_loss": 0, "test_accuracy": 0.75`)+bad)
+	if err != nil || strings.Count(stdout, `"error"`) != 3 {
+		t.Errorf("replies %s, error %v", stdout, err)
+	}
+	log, _ := os.ReadFile(path)
+	if want := `"eval","step":2,"samples":4,"test_loss":0,"test_accuracy":0.75`; !bytes.Contains(log, []byte(want)) || bytes.Count(log, []byte(`"eval"`)) != 1 {
+		t.Errorf("the log is %s", log)
+	}
+}

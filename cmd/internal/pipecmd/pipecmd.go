@@ -81,7 +81,7 @@ func (f *flags) serve(cmd *cobra.Command) (err error) {
 			return openErr
 		}
 		defer func() { err = errors.Join(err, log.Close()) }()
-		plan.Logger, log.Warnings = log.Logger, cmd.ErrOrStderr()
+		plan.Logger, f.options.Log, log.Warnings = log.Logger, log.Logger, cmd.ErrOrStderr()
 	}
 	c, err := plan.NewChain()
 	if err != nil {
