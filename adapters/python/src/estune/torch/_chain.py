@@ -1,5 +1,6 @@
 """The chain in its child process. In a data-parallel run the first rank owns it, and the others get its decisions."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,6 +28,7 @@ class Chain:
     def __init__(self, flags: Sequence[str], ranks: Ranks) -> None:
         self._ranks = ranks
         self._pipe: Pipe | None = None
+        self._last_replies: dict[object, dict[str, Any]] = {}
         self.events: list[dict[str, Any]] = []
 
         def start() -> dict[str, Any]:
@@ -48,6 +50,8 @@ class Chain:
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The reply on the first rank, and nothing on the others."""
+        if self._last_replies and line.get("command") in self._last_replies:
+            return self._last_replies[line["command"]]
         self._ranks.follow()
         if self._pipe and self._ranks.index > 0:  # It was started before the ranks were known.
             self._pipe.close()
@@ -79,5 +83,8 @@ class Chain:
         return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
 
     def close(self) -> None:
+        """The state and the signals can still be read afterwards."""
+        with contextlib.suppress(PipeError):
+            self._last_replies = {command: self.ask({"command": command}) for command in ("save", "status")}
         if self._pipe:
             self._pipe.close()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from estune._pipe import PipeError
-from estune.torch import _private, _state
+from estune.torch import _accelerate, _private, _state
 from estune.torch._backward import watch
 from estune.torch._batch import Squares
 from estune.torch._chain import Chain, logger
@@ -57,6 +57,7 @@ class TunedOptimizer(_private.ScalerAware):
         """Whether the latest step left the weights alone."""
 
     def __getattr__(self, name: str) -> Any:
+        _accelerate.notice_optimizer(TunedOptimizer, name)
         if _private.is_hook_registry(name):
             return getattr(self.wrapped, name)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
@@ -78,6 +79,11 @@ class TunedOptimizer(_private.ScalerAware):
         return self._is_stopped or self._sizes.is_over()
 
     @property
+    def stopped(self) -> bool:
+        """Whether a plugin has asked the run to stop."""
+        return self._is_stopped
+
+    @property
     def events(self) -> list[dict[str, Any]]:
         """What happened in the latest step, on the first rank. Events also go to the logger "estune"."""
         return self._chain.events
@@ -91,6 +97,16 @@ class TunedOptimizer(_private.ScalerAware):
         """The latest step size, the batch size and, on the first rank, the signals that are numbers."""
         known = {"step_size": self.step_size, "batch_size": self.next_batch_size, **self.signals()}
         return {name: float(value) for name, value in known.items() if isinstance(value, int | float)}
+
+    def expect_steps(self, steps: int) -> None:
+        """Say how many calls of step are still to come, in place of the length that wrap was given."""
+        if steps < 1:
+            raise ValueError(f"a run that goes on cannot have {steps} steps left")
+        self._sizes.total_steps, self._sizes.total_samples = self._sizes.progress.steps + int(steps), None
+
+    def log_evaluation(self, *, loss: float | None = None, accuracy: float | None = None) -> None:
+        """Add a result on held-out data to the log. accuracy is between 0 and 1."""
+        self._chain.ask({"command": "eval", "test_loss": loss, "test_accuracy": accuracy})
 
     def count(self, samples: int) -> None:
         """Say how many samples the coming backward pass has."""

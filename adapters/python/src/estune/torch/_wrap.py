@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from estune.torch import _accelerate
 from estune.torch._joint import Joint, params_of
 from estune.torch._optimizer import TunedOptimizer
 from estune.torch._ranks import Ranks
@@ -28,6 +29,8 @@ def _as_one(given: Optimizer | Sequence[Optimizer]) -> Optimizer:
             raise TypeError(f"estune wraps a torch.optim.Optimizer or a list of them, not {type(member).__name__}")
         if isinstance(member, TunedOptimizer):
             raise TypeError("this optimizer is wrapped already")
+        if _accelerate.is_prepared(member):
+            raise TypeError("wrap a list of optimizers before prepare, as they become one")
     optimizers = cast(list[Optimizer], members)
     return Joint(optimizers) if len(optimizers) > 1 else optimizers[0]
 
@@ -91,7 +94,8 @@ def wrap(
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
-    inner = _as_one(optimizer)
+    prepared: Any = optimizer if _accelerate.is_prepared(optimizer) else None
+    inner = _as_one(prepared.optimizer if prepared else optimizer)
     counts = {
         "total_steps": total_steps,
         "total_samples": total_samples,
@@ -110,4 +114,8 @@ def wrap(
     with _as_file(config) as file:
         settings = {"mode": mode, "schedule": schedule, "log": log, "config": file}
         flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
-        return TunedOptimizer(inner, flags, sizes, ranks, Settings(micro_batches, norms, model))
+        tuned = TunedOptimizer(inner, flags, sizes, ranks, Settings(micro_batches, norms, model))
+    if prepared:
+        _accelerate.put_inside(prepared, tuned)
+        _accelerate.show_members(TunedOptimizer)
+    return prepared or tuned
