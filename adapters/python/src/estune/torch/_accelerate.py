@@ -1,6 +1,6 @@
-"""Accelerate's wrappers of an optimizer and a sampler, which have no hooks. tests/test_accelerate.py holds all this.
+"""Accelerate's wrapper of an optimizer, which has no hooks. tests/test_accelerate.py holds all this.
 
-Accelerate is never imported here. It shows itself by the attributes that it looks for just before it wraps an object.
+Accelerate is never imported here. It shows itself by an attribute that it looks for just before it wraps.
 """
 
 import sys
@@ -34,13 +34,3 @@ def show_members(kind: type) -> None:
 
     if not hasattr(wrapper := sys.modules["accelerate.optimizer"].AcceleratedOptimizer, "__getattr__"):
         wrapper.__getattr__ = member
-
-
-def notice_sampler(kind: type, missing: str) -> None:
-    """A sampler of this kind deals one rank's share, of which the wrapper would keep only a share again."""
-
-    def shard(cls: type, batch_sampler: object = None, *_: Any, **__: Any) -> object:
-        return batch_sampler if isinstance(batch_sampler, kind) else object.__new__(cls)
-
-    if missing == "sampler" and (module := sys.modules.get("accelerate.data_loader")):
-        module.BatchSamplerShard.__new__ = staticmethod(shard)

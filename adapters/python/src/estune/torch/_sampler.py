@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
-from estune.torch import _accelerate
 from estune.torch._ranks import Ranks
 
 
@@ -42,10 +41,6 @@ class BatchSampler(Sampler[list[int]]):
         self._epoch, self._used, self._is_resuming = -1, 0, False
         # A DataLoader draws ahead, so the batch in training may be older and smaller than the latest.
         self._drawn: deque[int] = deque()
-
-    def __getattr__(self, name: str) -> NoReturn:
-        _accelerate.notice_sampler(BatchSampler, name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __len__(self) -> int:
         """The batches in an epoch, at the present size."""
