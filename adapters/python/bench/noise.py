@@ -8,7 +8,6 @@ the starting weights, of the estimate's relative distance from the noise of all 
 """
 
 import argparse
-import functools
 import importlib
 import tempfile
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, alone, batches, cnn, deep_cnn, mlp, race, seeded, steady_allocator
+from timing import CLOCKS, batches, cnn, deep_cnn, mlp, race, seeded, steady_allocator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -132,7 +131,7 @@ def compare(make: Callable[[], nn.Module]) -> None:
     data, steps = batches(16, SIZE), {}
     for name, route in (ROUTES | ({"estune, torch.func": with_estune(func=True)} if args.func else {})).items():
         model = seeded(make)
-        steps[name] = alone(functools.partial(route, model, torch.optim.SGD(model.parameters(), lr=0.0)))
+        steps[name] = route(model, torch.optim.SGD(model.parameters(), lr=0.0))
     with mock.patch.object(Pipe, "ask", autospec=True, side_effect=Pipe.ask) as asked:
 
         def estimate(step: Route, x: Tensor, y: Tensor) -> float:

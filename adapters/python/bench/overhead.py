@@ -21,7 +21,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, Step, alone, batches, cnn, mlp, race, seeded, steady_allocator, transformer, wide_mlp
+from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded, steady_allocator, transformer, wide_mlp
 from torch import Tensor, nn
 
 import estune.torch
@@ -54,10 +54,6 @@ def deep_transformer() -> nn.Module:
 
 
 def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
-    return alone(lambda: _trainer(model, optimizer, variant, steps, size))
-
-
-def _trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
     if variant == "prodigy":
         opt = importlib.import_module("prodigyopt").Prodigy(model.parameters())
     else:

@@ -5,16 +5,11 @@ import platform
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from estune.torch import _backward
-
 Step = Callable[[Tensor, Tensor], object]
-_Result = TypeVar("_Result")
-_PLAIN_BACKWARD = torch.autograd.backward
 
 
 def mlp() -> nn.Module:
@@ -61,19 +56,6 @@ def steady_allocator() -> None:
 def seeded(make: Callable[[], nn.Module]) -> nn.Module:
     torch.manual_seed(0)
     return make()
-
-
-def alone(build: Callable[[], Callable[[Tensor, Tensor], _Result]]) -> Callable[[Tensor, Tensor], _Result]:
-    """Build a contestant that pays only for itself. Else every wrapped optimizer would watch its backward passes."""
-    _backward._watchers, _backward._installed, torch.autograd.backward = [], [], _PLAIN_BACKWARD
-    step = build()
-    own = _backward._watchers, _backward._installed, torch.autograd.backward
-
-    def step_alone(x: Tensor, y: Tensor) -> _Result:
-        _backward._watchers, _backward._installed, torch.autograd.backward = own
-        return step(x, y)
-
-    return step_alone
 
 
 def batches(count: int, size: int, shape: tuple[int, ...] = (1, 28, 28)) -> list[tuple[Tensor, Tensor]]:

@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import os
 import sys
 from pathlib import Path
 
+import sharded
 import torch
 import torch.distributed as dist
 from support import Wire, batch, flat, one_step, smooth, tuned
+from support import train as steps_of
 from torch.nn.functional import mse_loss
 
 from estune import PipeError
@@ -22,6 +25,8 @@ CASES = {
     "collapse": {"optimizer": "adamw", "wreck_at": 8},
     "measured": {"optimizer": "pair", "resume_at": 9},
     "resumed": {"optimizer": "adamw", "resume_at": 6},
+    "unused parameters": {"optimizer": "adamw", "find_unused_parameters": True},
+    "static graph": {"static_graph": True},
 }
 
 
@@ -29,10 +34,12 @@ def run(case, rank):
     return train(rank, **CASES[case])
 
 
-def train(rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k: 1.0, resume_at=None, wreck_at=None):
+def train(
+    rank, optimizer="sgd", closure=False, passes=1, second_factor=lambda k: 1.0, resume_at=None, wreck_at=None, **ddp
+):
     model, steps = smooth(), []
     if rank is not None:
-        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **ddp)
     with Wire() as wire:
         options = {"total_steps": 20, "batch_size": 8 // passes}
         opt = tuned(model, optimizer, **options)
@@ -76,17 +83,41 @@ def sizes_when_few_fit():
     return sizes
 
 
+def under_accelerate(rank):
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
+    )
+    from accelerate import Accelerator
+
+    model, sampler, (x, y), seen = smooth(), BatchSampler(256, 4), batch(0, 256), []
+    with Wire() as wire:
+        opt = tuned(model, sampler=sampler, total_samples=256)
+        loader = torch.utils.data.DataLoader(torch.arange(256), batch_sampler=sampler)
+        model, opt, loader = Accelerator(cpu=True).prepare(model, opt, loader)
+        for rows in loader:
+            one_step(model, opt, x[rows], y[rows])
+            seen += rows.tolist()
+    return {"seen": seen, "samples": sum(line["batch_size"] for line in wire.lines)}
+
+
 if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
+    early = smooth()
+    early_opt, early_sampler = tuned(early, "adamw", total_steps=30), BatchSampler(21, 4)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     results = {case: run(case, rank) for case in CASES}
-    results["epoch"] = [index for indices in BatchSampler(21, 4) for index in indices]
+    results["epoch"] = [index for indices in early_sampler for index in indices]
+    results["early"] = steps_of(
+        torch.nn.parallel.DistributedDataParallel(early), early_opt, range(rank, 60, 2)
+    ).tolist()
+    results["sharded"] = {case: sharded.run(case, rank, folder) for case in sharded.CASES}
     results["sizes"] = sizes_when_few_fit()
     try:
         tuned(smooth(), mode="other")
     except PipeError as error:
         results["error"] = str(error)
+    results["accelerate"] = under_accelerate(rank)
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -178,8 +178,13 @@ def test_torch_is_left_as_it_was_found(wire):
     gc.collect()
     wire.forced = {"measure": ["probe"]}
     backward, model = torch.autograd.backward, smooth()
-    train(model, tuned(model), 2)
+    opt = tuned(model)
+    train(model, opt, 2)
+    model(batch(0)[0])
     assert torch.autograd.backward is backward and not torch.nn.modules.module._global_forward_pre_hooks
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+    del opt
+    assert not (model._forward_hooks or model._forward_pre_hooks or model[0].weight._backward_hooks)
 
 
 def test_running_past_the_stated_length_is_said_once(wire, caplog):

@@ -2,13 +2,13 @@
 
 import ast
 import re
+import threading
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from estune.torch import _private
 
@@ -25,27 +25,47 @@ def divides():
     return values.tolist() == [3, 2, 2]
 
 
-def sees_hooks():
-    hooked = leaf()
-    hooked.register_hook(print)
-    return _private.has_gradient_hooks(hooked) and not _private.has_gradient_hooks(leaf())
-
-
 def sees_backward():
-    seen, x = [_private.is_in_backward()], leaf()
-    x.register_hook(lambda _: seen.append(_private.is_in_backward()))
+    seen, x = [_private.backward_task()], leaf()
+
+    def hook(_):
+        seen.append(_private.backward_task() >= 0 and _private.runs_engine(_private.own_frame().f_back))
+        _private.queue_callback(lambda: seen.append(x.grad is not None))
+
+    x.register_hook(hook)
     x.sum().backward()
-    return seen == [False, True]
+    return seen == [-1, True, True]
 
 
-def sees_checkpointing():
-    inside = checkpoint(lambda _: _private.has_saved_tensor_hooks(), leaf(), use_reentrant=False)
-    return inside and not _private.has_saved_tensor_hooks()
+def sees_transforms():
+    inside = torch.func.grad(lambda x: x * _private.is_transforming())(torch.ones(()))
+    return inside == 1 and not _private.is_transforming()
 
 
-def sees_modes():
-    with torch.overrides.BaseTorchFunctionMode() as mode:
-        return _private.innermost_function_mode() is mode
+def passes_subclasses_by():
+    class Marked(torch.Tensor):
+        pass
+
+    with _private.without_subclasses():
+        return type(torch.ones(1).as_subclass(Marked) + 1) is torch.Tensor
+
+
+def keeps_from_compiling():
+    function = _private.never_compiled(lambda x: (x + 1, torch.compiler.is_compiling()))
+    return not torch.compile(function, backend="eager")(leaf())[1]
+
+
+def remakes_modules():
+    module, seen = nn.Tanh(), []
+    module.note = 1
+    for register in module.register_forward_pre_hook, module.register_forward_hook:
+        register(lambda *_: seen.append(1))
+    for register in module.register_full_backward_pre_hook, module.register_full_backward_hook:
+        register(lambda *_: seen.append(1))
+    attributes = _private.attributes(module)
+    module.__dict__ = _private.remade(module, {}, {}, lambda _: False)
+    module(leaf()).sum().backward()
+    return attributes == {"training": True, "note": 1} and not seen
 
 
 def sees_compiling():
@@ -82,21 +102,20 @@ def shares_hooks():
     return optimizer.register_step_post_hook(print) and optimizer.register_state_dict_pre_hook(print)
 
 
-def hears_the_scaler():
-    class Listener(_private.ScalerAware):
-        def step(self):
-            return [value.item() for value in _private.scaler_state(self)]
-
-    x, scaler = torch.ones(1, dtype=torch.float32, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
-    scaler.scale(x.sum() * torch.inf).backward()
-    return scaler.step(Listener([x], {})) == [1, 8]
+def finds_step_hooks():
+    optimizer = torch.optim.SGD([leaf()])
+    optimizer.register_step_pre_hook(print)
+    optimizer.register_step_post_hook(repr)
+    return [list(hooks.values()) for hooks in _private.step_hooks(optimizer)] == [[print], [repr]]
 
 
 def sees_sharding():
+    """tests/ranks.py puts them to use."""
     flattened = Path(torch.__file__).with_name("distributed") / "fsdp" / "_common_utils.py"
     from torch.distributed.tensor import DTensor
 
-    return '"_fsdp_flattened"' in flattened.read_text(encoding="utf-8") and _private.is_sharded(DTensor)
+    has_names = _private.is_sharded(DTensor) and hasattr(DTensor, "__create_chunk_list__")
+    return has_names and '"_fsdp_flattened"' in flattened.read_text(encoding="utf-8")
 
 
 def reads_modules():
@@ -112,19 +131,23 @@ CHECKS = {
     "_utils._flatten_dense_tensors": lambda: _private.flatten([torch.eye(2), torch.eye(1)]).tolist() == [1, 0, 0, 1, 1],
     "_foreach_div_": divides,
     "_version": lambda: _private.version(x := torch.ones(1)) < _private.version(x.add_(1)),
-    "_is_view": lambda: _private.is_view(leaf()[0]) and not _private.is_view(leaf()),
-    "_backward_hooks": sees_hooks,
-    "_fsdp_flattened, device_mesh": sees_sharding,
+    "_base": lambda: _private.base((x := leaf())[0]) is x and _private.base(x) is None,
+    "_forward_pre_hooks, _forward_hooks, _backward_pre_hooks, _backward_hooks": remakes_modules,
+    "_fsdp_flattened, _local_tensor, __create_chunk_list__": sees_sharding,
     "_saved_*": reads_nodes,
     "_saved_training": sees_batch_statistics,
-    "_C._current_graph_task_id": sees_backward,
-    "_C._autograd._top_saved_tensors_default_hooks": sees_checkpointing,
-    "_get_current_function_mode": sees_modes,
+    "_C._current_graph_task_id, _execution_engine, _engine_run_backward, sys._getframe": sees_backward,
+    "sys._current_frames": lambda: threading.get_ident() in _private.frames_of_threads(),
+    "_C._are_functorch_transforms_active, _is_tracing": sees_transforms,
+    "_C.DisableTorchFunctionSubclass": passes_subclasses_by,
+    "_dynamo.eval_frame.skip_code": keeps_from_compiling,
     "_dynamo.eval_frame.cached_backends": sees_compiling,
+    "_fields": lambda: _private.is_named_tuple(nn.utils.rnn.pack_sequence([leaf()])),
+    "_functorch.config": lambda: isinstance(torch._functorch.config.check_custom_op_aliasing, bool),
     "_BatchNorm": lambda: _private.is_batch_norm(nn.SyncBatchNorm(1)) and not _private.is_batch_norm(nn.LayerNorm(1)),
     "_parameters, _buffers, _modules": reads_modules,
     "_optimizer_*": shares_hooks,
-    "_step_supports_amp_scaling, found_inf, grad_scale": hears_the_scaler,
+    "_optimizer_step_pre_hooks, _optimizer_step_post_hooks": finds_step_hooks,
 }
 
 
@@ -149,11 +172,11 @@ def foreign_names(path):
             names.update(re.findall(r"\w+", ast.unparse(node)))
         elif isinstance(node, ast.ClassDef):
             names.update(ast.unparse(item.targets[0]) for item in node.body if isinstance(item, ast.Assign))
-    own = re.findall(r'(?:self\.|def |TypeVar\(")(\w+)', source)
+    own = re.findall(r'(?:self\.|def |class |TypeVar\(")(\w+)', source)
     return {name for name in names.difference(own) if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 
 def test_one_module_has_them_all_and_each_is_checked():
     found = {path.name: names for path in PACKAGE.glob("*.py") if (names := foreign_names(path))}
     assert found.pop("_private.py") <= set(re.findall(r"\w+", " ".join(CHECKS)))
-    assert not found
+    assert found == {"_accelerate.py": {"_is_accelerate_prepared"}}  # That one is not PyTorch's.

@@ -11,8 +11,9 @@ from unittest import mock
 
 import pytest
 import ranks
+import sharded
 import torch
-from support import assert_same_lines, near, smooth, train, tuned
+from support import assert_same_lines, flat, near, smooth, train, tuned
 
 from estune import Pipe, PipeError
 
@@ -64,7 +65,7 @@ def test_a_dead_child_stops_the_step_but_not_the_checkpoint():
     model = smooth()
     opt = tuned(model, "adamw")
     before = train(model, opt, 3)
-    os.kill(opt._chain._pipe.pid, signal.SIGKILL)
+    os.kill(opt._run.chain._pipe.pid, signal.SIGKILL)
     with pytest.raises(PipeError, match="has ended"):
         train(model, opt, 1)
     assert torch.equal(train(model, opt, 0), before)
@@ -101,7 +102,7 @@ def two_ranks(tmp_path_factory):
     finally:
         for child in children:
             child.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+    return [json.loads((folder / f"{rank}.json").read_text()) | {"folder": folder} for rank in (0, 1)]
 
 
 @posix
@@ -129,3 +130,35 @@ def test_ranks_share_the_data_and_the_first_ranks_failure(two_ranks):
 def test_ranks_refuse_a_batch_together(two_ranks):
     first, second = (results["sizes"] for results in two_ranks)
     assert first == second and first[-10] > 1 and first[-9:] == [1] * 9
+
+
+@posix
+def test_an_optimizer_wrapped_before_the_process_group_keeps_the_ranks_equal(two_ranks):
+    first, second = (results["early"] for results in two_ranks)
+    assert first == second != flat(smooth().parameters()).tolist()
+
+
+@posix
+def test_accelerate_deals_every_sample_once(two_ranks):
+    first, second = (results["accelerate"] for results in two_ranks)
+    assert sorted(first["seen"] + second["seen"]) == list(range(256)) and first["samples"] == 256
+
+
+@posix
+@pytest.mark.parametrize("case", sharded.CASES)
+def test_two_ranks_with_shards_decide_as_one_process(two_ranks, case, tmp_path):
+    first, second = (results["sharded"][case] for results in two_ranks)
+    assert first["steps"] == second["steps"] and first["weights"] == second["weights"]
+    alone = sharded.run(case, None, tmp_path)
+    assert first["steps"] == near(alone["steps"], 1e-5) and first["weights"] == near(alone["weights"], 1e-5)
+    assert first["signals"]["L"] == near(alone["signals"]["L"], 1e-5)
+    assert first["signals"].get("recoveries", 0) == ("collapse" in case)
+    if "resumed" in case:
+        resumed = sharded.run(case, None, two_ranks[0]["folder"], is_resuming=True)
+        assert resumed["weights"] == near(first["weights"], 1e-5) and len(resumed["steps"]) < len(first["steps"])
+
+
+@posix
+def test_the_copies_are_sharded_as_the_weights_are(two_ranks):
+    first, second = (results["sharded"]["adamw"]["copied"] for results in two_ranks)
+    assert first + second == sum(p.numel() for p in sharded.network().parameters()) > first

@@ -1,95 +1,117 @@
-"""Sees the loss in a loop that never hands it over.
-
-PyTorch has no hook for the start of a backward pass, so torch.autograd.backward, which Tensor.backward calls, is
-wrapped for as long as anyone watches. The pass itself runs unchanged.
-"""
+"""Sees the backward passes that reach some parameters, through hooks on those."""
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from estune.torch import _private
+from estune.torch._callers import BackwardCall, backward_call
+from estune.torch._nested import tensors_in
+
+Listener = Callable[[Tensor, Tensor], None]
+_unwatched: set[int] = set()
 
 
 class Watcher(Protocol):
-    def before_backward(self, loss: Tensor | None) -> None:
-        """loss is None if the pass does not start from one number."""
+    def before_backward(self) -> Listener | None:
+        """No gradient has changed yet. The result is shown each parameter's gradient of this pass and rank alone."""
 
     def after_backward(self, loss: Tensor | None, retained: bool) -> None:
-        """retained says that the graph was kept for another pass."""
-
-    def end_backward(self) -> None:
-        """Called last, even if the pass raised."""
+        """The ranks have exchanged their gradients. retained says that the graph was kept for another pass."""
 
 
-class _Thread(threading.local):
-    is_inside = False
+def unwatched_backward(loss: Tensor) -> None:
+    _unwatched.add(id(loss))
+    try:
+        loss.backward()
+    finally:
+        _unwatched.discard(id(loss))
 
 
-_thread = _Thread()
-_watchers: list["weakref.ref[Watcher]"] = []
-_installed: list[Callable[..., None]] = []
+def nodes_of(root: Tensor) -> Iterator[Any]:
+    seen, pending = set(), [root.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending.extend(following for following, _ in node.next_functions)
+            yield node
 
 
-def watch(watcher: Watcher) -> Callable[[], object]:
-    """Tell watcher of every backward pass, until it is collected or the returned function is called."""
-    if not _installed:
-        _installed.append(_watched(torch.autograd.backward))
-        torch.autograd.backward = _installed[0]
-    reference = weakref.ref(watcher)
-    _watchers.append(reference)
-    return weakref.finalize(watcher, _unwatch, reference)
+class Watch:
+    """Tells watcher of the passes, until it is collected or close is called."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = weakref.ref(watcher)
+        self._hooks: dict[Tensor | nn.Module, Any] = {}
+        self._node_hooks: list[Any] = []
+        self._task, self._is_on_cpu, self.home = -1, True, threading.get_ident()
+        self._root: weakref.ref[Tensor] | None = None
+        self._listener: Listener | None = None
+        self._is_ours = self._will_end = False
+        self.close = weakref.finalize(watcher, _remove, self._hooks.values())
+
+    def follow(self, params: Iterable[Tensor], sharded: Iterable[nn.Module] = ()) -> bool:
+        """Returns whether any is new. FSDP keeps gradients from its parameters, so its modules' results stand in."""
+        known = len(self._hooks)
+        for p in params:
+            if p not in self._hooks and self.close.alive and (p.is_floating_point() or p.is_complex()):
+                is_trained, hook = p.requires_grad, unserializable_hook(functools.partial(self._on_gradient, p))
+                self._hooks[p] = p.requires_grad_().register_hook(hook)  # A frozen one may be unfrozen.
+                p.requires_grad_(is_trained)
+        for module in sharded:
+            if module not in self._hooks and self.close.alive:
+                self._hooks[module] = module.register_forward_hook(self._on_result)
+        return len(self._hooks) > known
+
+    @_private.outside_compiler
+    def _on_result(self, _module: nn.Module, _args: object, result: object) -> None:
+        for tensor in tensors_in(result):
+            if tensor.requires_grad:
+                tensor.register_hook(functools.partial(self._on_gradient, None))
+
+    @_private.never_compiled
+    def _on_gradient(self, p: Tensor | None, grad: Tensor | None) -> None:
+        if _private.backward_task() != self._task:
+            self._on_task(grad)
+        if self._listener and self._is_ours and p is not None and grad is not None:
+            self._listener(p, grad)
+
+    @_private.outside_compiler
+    def _on_task(self, grad: object) -> None:
+        self._task, watcher = _private.backward_task(), self._watcher()
+        if isinstance(grad, Tensor):
+            self._is_on_cpu = grad.is_cpu
+        call = backward_call(self._is_on_cpu, self.home)
+        self._is_ours = call is not None and id(call.root) not in _unwatched
+        if call is None or watcher is None or not self._is_ours:
+            return
+        if self._root is None or self._root() is not call.root:
+            self._forget_pass()  # It may have raised.
+            self._root, self._listener = weakref.ref(call.root), watcher.before_backward()
+        if not (call.is_nested or self._will_end):
+            # DDP and FSDP finish in callbacks too. One that a callback queues comes after all of those.
+            self._will_end, end = True, functools.partial(self._on_end, call)
+            _private.queue_callback(functools.partial(_private.queue_callback, end))
+        elif not (self._will_end or self._node_hooks):  # Only the outer pass can be asked to tell its end.
+            hook = functools.partial(self._on_gradient, None)
+            self._node_hooks = [node.register_prehook(hook) for node in nodes_of(call.root)]
+
+    @_private.outside_compiler
+    def _on_end(self, call: BackwardCall) -> None:
+        self._forget_pass()
+        if watcher := self._watcher():
+            watcher.after_backward(call.loss, call.is_retained)
+
+    def _forget_pass(self) -> None:
+        _remove(self._node_hooks)
+        self._root, self._listener, self._will_end, self._node_hooks = None, None, False, []
 
 
-def _unwatch(reference: "weakref.ref[Watcher]") -> None:
-    _watchers[:] = [other for other in _watchers if other is not reference]
-    if not _watchers and [torch.autograd.backward] == _installed:  # Else another library has wrapped the wrapper.
-        torch.autograd.backward = _installed.pop().__wrapped__  # type: ignore[attr-defined]
-
-
-def _watched(backward: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(backward)
-    def watched(
-        tensors: Any, grad_tensors: Any = None, retain_graph: bool | None = None, *rest: Any, **named: Any
-    ) -> None:
-        # Checkpointing starts passes within a pass, and __torch_function__ sends a call here a second time.
-        if _thread.is_inside or _private.is_in_backward():
-            return backward(tensors, grad_tensors, retain_graph, *rest, **named)
-        watchers = [watcher for reference in _watchers if (watcher := reference()) is not None]
-        loss = _loss_of(tensors, grad_tensors)
-        _thread.is_inside = True
-        try:
-            for watcher in watchers:
-                watcher.before_backward(loss)
-            backward(tensors, grad_tensors, retain_graph, *rest, **named)
-            for watcher in watchers:
-                watcher.after_backward(loss, bool(retain_graph))
-        finally:
-            _thread.is_inside = False
-            for watcher in watchers:
-                watcher.end_backward()
-
-    return watched
-
-
-def _loss_of(roots: Any, seeds: Any) -> Tensor | None:
-    if isinstance(roots, list | tuple) and len(roots) == 1:
-        roots = roots[0]
-    return roots if seeds is None and isinstance(roots, Tensor) else None
-
-
-def scale_of(loss: Tensor) -> Any:
-    """The factor that GradScaler.scale would have put on loss, which is about to be passed backward, or None."""
-    node: Any = loss.grad_fn
-    while node is not None and node.name() in ("MulBackward0", "DivBackward0"):
-        factor = _private.saved(node, "other")
-        # Python numbers are saved in double precision.
-        if node.name() == "MulBackward0" and factor is not None and factor.dtype == torch.float32:
-            return None if factor.requires_grad or factor.dim() else factor
-        node = node.next_functions[0][0]
-    return None
+def _remove(hooks: Iterable[Any]) -> None:
+    for hook in hooks:
+        hook.remove()

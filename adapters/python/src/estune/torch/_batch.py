@@ -40,7 +40,7 @@ class Batch:
     sizes: list[int] = field(default_factory=list)
     """The samples of each pass: 0 for one that went over the samples of the pass before."""
     squared_passes: int = 0
-    loss_scale: Tensor | None = None
+    loss_scale: Tensor | float | None = None
     raw_norm_sq: list[Tensor] = field(default_factory=list)
     """The terms of ‖g‖² straight after the latest pass, before any clipping."""
     sample_grads: list[list[float]] = field(default_factory=list)

@@ -29,10 +29,12 @@ class Chain:
         self._ranks = ranks
         self._pipe: Pipe | None = None
         self._last_replies: dict[object, dict[str, Any]] = {}
+        self.first_state: str | None = None
         self.events: list[dict[str, Any]] = []
 
         def start() -> dict[str, Any]:
             self._pipe = Pipe("--terse", "--quiet", *flags)
+            self.first_state = self._pipe.ask({"command": "save"})["state"]
             return self._pipe.ask({"command": "status"})
 
         self.first_measure = self._share(start).measure
@@ -45,7 +47,7 @@ class Chain:
         return self.decide({"command": "refuse_batch"}).batch_size
 
     def places(self, size: int) -> list[int]:
-        places: list[int] = self.ask({"command": "places", "size": size})["places"]
+        places: list[int] = self.ask({"command": "places", "size": size}).get("places", [])
         return places
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:

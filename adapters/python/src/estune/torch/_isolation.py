@@ -1,130 +1,182 @@
 """Lets a model run once more without leaving a trace."""
 
+import collections
 import contextlib
+import copy
 import gc
 import random
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from estune.torch import _private
-from estune.torch._vectors import gradients
+from estune.torch._private import local
+
+# A larger buffer is a mask or a table, and is not worth a copy for each call.
+_MAX_COPIED = 1 << 16
+# The hooks of these packages are part of a model's workings. Others are taken to be the user's.
+_MACHINERY = ("torch", "transformers", "accelerate", "peft")
 
 
 class RandomState:
-    """The state of PyTorch's default generators on the CPU and on some devices."""
+    """The state of the global generators of PyTorch, Python and NumPy, and of some others."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._cpu = torch.get_rng_state()
-        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in set(devices) if d.type != "cpu"}
+    def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator] = ()) -> None:
+        self._numpy = sys.modules.get("numpy.random")
+        self._cpu, self._python = torch.get_rng_state(), random.getstate()
+        self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in set(devices) if d.type != "cpu"}
+        self._generators = {generator: generator.get_state() for generator in generators}
+        self._numbers = self._numpy and self._numpy.get_state()
+
+    def again(self) -> "RandomState":
+        """The present state of the same generators."""
+        return RandomState(self._devices, self._generators)
+
+    def matches(self, other: "RandomState") -> bool:
+        """Whether PyTorch's default generators are at the same place."""
+        return self._cpu.equal(other._cpu) and all(s.equal(other._devices[d]) for d, s in self._devices.items())
 
     def restore(self) -> None:
         torch.set_rng_state(self._cpu)
-        for device, state in self._others.items():
+        random.setstate(self._python)
+        for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
+        for generator, state in self._generators.items():
+            generator.set_state(state)
+        if self._numpy:
+            self._numpy.set_state(self._numbers)
 
 
-@contextlib.contextmanager
-def same_randomness(params: Iterable[Tensor]) -> Iterator[None]:
-    """Put the global generators of PyTorch, Python and NumPy back afterwards."""
-    numpy = sys.modules.get("numpy.random")
-    states = RandomState(p.device for p in params), random.getstate(), numpy.get_state() if numpy else None
-    try:
-        yield
-    finally:
-        states[0].restore()
-        random.setstate(states[1])
-        if numpy:
-            numpy.set_state(states[2])
+def _is_machinery(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] in _MACHINERY
 
 
-def compiled_owners(params: Sequence[Tensor]) -> list[nn.Module]:
-    """If the program uses torch.compile, the modules that hold params. Compiled code runs no hook to reveal them."""
-    return owners(params) if _private.may_have_compiled() else []
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        is_small = (
+            type(value) is Tensor and value.numel() <= _MAX_COPIED and not (value.requires_grad and value.is_leaf)
+        )
+        return value.detach().clone() if is_small else value
+    return copy.copy(value) if isinstance(value, list | dict | set | collections.deque) else value
+
+
+class ModuleState:
+    """The attributes and buffers of a module and its children, as a call found them."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._states = [
+            (module, _own_copies(_private.attributes(module)), _own_copies(_private.registries(module)[1]))
+            for module in root.modules()
+            if not isinstance(module, torch.jit.ScriptModule)
+        ]
+        values = (value for _, attributes, _ in self._states for value in attributes.values())
+        self.generators = [value for value in values if type(value) is torch.Generator]
+
+    def put_in(
+        self, stack: contextlib.ExitStack, stand_in: Callable[[Tensor], Tensor] | None, with_hooks: bool
+    ) -> None:
+        """Until stack closes, the modules work on copies. Gradients go to the parameters' stand-ins, past all hooks."""
+        for module, attributes, buffers in self._states:
+            params = _private.registries(module)[0]
+            if stand_in:
+                params = {name: None if p is None else stand_in(p) for name, p in params.items()}
+            inside = _private.remade(module, params, _own_copies(buffers), bool if with_hooks else _is_machinery)
+            inside.update(_own_copies(attributes))
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                inside.update(require_backward_grad_sync=False, require_forward_param_sync=False)
+            stack.callback(object.__setattr__, module, "__dict__", vars(module))
+            object.__setattr__(module, "__dict__", inside)
+
+
+def _own_copies(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _own_copy(value) for name, value in values.items()}
 
 
 def owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of params, in the order of those."""
     places = {p: place for place, p in enumerate(params)}
     modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and _private.is_initialised(m))
-    first = {m: min(held) for m in modules if (held := [places[p] for p in m.parameters() if p in places])}
+    first = {m: min(held) for m in modules if (held := [places[p] for p in _held(m) if p in places])}
     inner = {child for module in first for child in module.children()}
     return sorted(first.keys() - inner, key=first.__getitem__)
 
 
+def _held(module: nn.Module) -> list[nn.Parameter]:
+    try:
+        return list(module.parameters())
+    except (RuntimeError, AttributeError):  # Another thread is building it.
+        return []
+
+
 @contextlib.contextmanager
-def same_modules(known: Sequence[nn.Module], own: Iterable[Tensor], are_all_known: bool) -> Iterator[None]:
-    """Put back the buffers of the known modules and of any that run, and their gradients other than own's."""
+def undisturbed(params: Sequence[Tensor], known: Sequence[nn.Module], *, are_all_known: bool = True) -> Iterator[None]:
+    """Start without gradients, and put back those, the random state, and the buffers of the modules that run."""
     seen: set[nn.Module] = set()
     buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
-    grads: Any = dict.fromkeys(own, ...)
+    grads: dict[Tensor, Tensor | None] = {}
+    thread, randomness = threading.get_ident(), RandomState(p.device for p in params)
 
-    def remember(root: nn.Module, _: object = None) -> None:
-        if torch.compiler.is_compiling() or root in seen:
+    def set_aside(some: Iterable[Tensor | None]) -> None:
+        for p in some:
+            if p is not None and p not in grads:
+                grads[p], p.grad = p.grad, None
+
+    def remember(root: nn.Module | None, _: object = None) -> None:
+        if torch.compiler.is_compiling() or root is None or root in seen or threading.get_ident() != thread:
             return
         seen.add(root)
         own_params, own_buffers, children = _private.registries(root)
         buffers.extend((own_buffers, name, b, b.detach().clone()) for name, b in own_buffers.items() if b is not None)
-        for p in own_params.values():
-            if p is not None and p not in grads:
-                grads[p], p.grad = p.grad, None
+        set_aside(own_params.values())
         for child in children.values():
-            if child is not None:
-                remember(child)
+            remember(child)
 
     with contextlib.ExitStack() as stack:
-        for module in known:
-            remember(module)
         if not are_all_known:
             stack.enter_context(nn.modules.module.register_module_forward_pre_hook(remember))
         try:
-            yield
+            set_aside(params)
+            for module in known:
+                remember(module)
+            with torch.enable_grad():
+                yield
         finally:
+            randomness.restore()
             for registry, name, buffer, value in buffers:
-                buffer.data.resize_as_(value).copy_(value)
+                if buffer.shape != value.shape:
+                    buffer.data = value
+                elif not buffer.equal(value):  # One that was expanded, or made for inference, cannot be written.
+                    buffer.data.copy_(value)
                 registry[name] = buffer
             for p, grad in grads.items():
-                if grad is not ...:
-                    p.grad = grad
+                p.grad = grad
+
+
+def sharded_in(modules: Iterable[nn.Module]) -> list[Any]:
+    """The modules under FSDP."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [m for module in modules for m in module.modules() if isinstance(m, kind)]
 
 
 @contextlib.contextmanager
-def other_weights(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+def other_weights(values: Mapping[Tensor, Tensor], sharded: Iterable[Any]) -> Iterator[None]:
     """Swap values into the parameters' own memory, which DDP, cuDNN and compiled graphs hold on to."""
 
-    def swap(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-        for p, value in pairs:
-            held = value.clone()
-            value.copy_(p.data)
-            p.data.copy_(held)
+    def swap() -> None:
+        for module in sharded:  # FSDP may still hold the whole of the weights.
+            module.reshard()
+        for p, value in values.items():
+            held, data = value.clone(), local(p).data
+            value.copy_(data)
+            data.copy_(held)
         torch.clear_autocast_cache()
 
-    swap(values.items())
+    swap()
     try:
         yield
     finally:
-        swap(values.items())
-
-
-@contextlib.contextmanager
-def at_other_weights(
-    values: Mapping[Tensor, Tensor], params: Sequence[Tensor], modules: contextlib.AbstractContextManager[None]
-) -> Iterator[None]:
-    """Let a closure run at other weights, and leave all as if it had not been called."""
-    had_grad = set(gradients(params))
-    for p in params:
-        p.grad = None
-    try:
-        with same_randomness(params), modules, other_weights(values), torch.enable_grad():
-            yield
-    finally:
-        for p in params:
-            if p not in had_grad:
-                p.grad = None
-            elif p.grad is None:
-                p.grad = torch.zeros_like(p)
-            else:
-                p.grad.detach().zero_()
+        swap()

@@ -1,6 +1,7 @@
 """A copy of the run in host memory, to go back to after a collapse."""
 
 import copy
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from estune.torch._joint import members_of, params_of, saves_itself
-from estune.torch._vectors import Vector, copied
+from estune.torch._private import local
+from estune.torch._vectors import Vector, copied, shaped_as
 
 
 def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -> Any:
     """A copy of nested state. copy_tensor also gets what twin has in the tensor's place, if anything."""
     if isinstance(value, Tensor):
-        return copy_tensor(value.detach(), twin)
+        return copy_tensor(local(value).detach(), twin)
     if isinstance(value, dict):
         twins = twin if isinstance(twin, dict) else {}
         return {key: _copy(item, twins.get(key), copy_tensor) for key, item in value.items()}
@@ -39,7 +41,19 @@ def _on_host(value: Any, room: Any = None) -> Any:
 
 def _beside(value: Any, present: Any, param: Tensor) -> Any:
     """A copy of value on the devices of the present state, or else on param's."""
-    return _copy(value, present, lambda t, twin: copied(t, (twin if torch.is_tensor(twin) else param).device))
+
+    def copy_tensor(tensor: Tensor, twin: Any) -> Tensor:
+        like = twin if torch.is_tensor(twin) else param
+        moved = copied(tensor, local(like).device)
+        return shaped_as(like, moved) if moved.shape == local(like).shape else moved
+
+    return _copy(value, present, copy_tensor)
+
+
+def _holders(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that hold this rank's state. ZeroRedundancyOptimizer has one for its share."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    return [cast(Any, member).optim if isinstance(member, zero) else member for member in members_of(optimizer)]
 
 
 def keep_types(optimizer: Optimizer, loaded: Mapping[str, Any], params: Container[Tensor]) -> None:
@@ -74,7 +88,7 @@ class Kept:
     def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
         self.weights = {p: _on_host(p, self.weights.get(p)) for p in params}
         states, state_dicts = {}, {}
-        for at, member in enumerate(members_of(optimizer)):
+        for at, member in enumerate(_holders(optimizer)):
             if saves_itself(member):
                 state_dicts[at] = {key: value for key, value in member.state_dict().items() if key != "param_groups"}
             else:
@@ -96,14 +110,14 @@ class Kept:
             buffer.copy_(buffer.where(buffer.isfinite(), kept.to(buffer) if kept.shape == buffer.shape else fresh))
 
     def on_devices(self) -> Vector:
-        return {p: value.to(p) for p, value in self.weights.items() if value.shape == p.shape}
+        return {p: value.to(local(p)) for p, value in self.weights.items() if value.shape == local(p).shape}
 
     @torch.no_grad()
     def put_back(self, optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
         """Write into the tensors in use, which DDP and compiled graphs hold on to."""
         for p, value in self.weights.items():
-            p.copy_(value)
-        for at, member in enumerate(members_of(optimizer)):
+            local(p).copy_(value)
+        for at, member in enumerate(_holders(optimizer)):
             params = params_of(member)
             if at in self.state_dicts:
                 present = member.state_dict()

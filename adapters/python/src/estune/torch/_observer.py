@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from estune.torch._batch import Squares
+from estune.torch._batch import Batch, Squares
 from estune.torch._merge import Merge
+from estune.torch._private import local
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
@@ -18,7 +19,8 @@ from estune.torch._vectors import Block, Sums, Vector, gradients, real
 from estune.torch._weight_sample import WeightSample
 
 _SHARES = ("has_parts", "is_probed", "is_compared")  # Each is 1 if it holds on every rank and merged step.
-_MEANS = ("loss", "part", "curvature", "grad", "raw", "kept", "overflow", *_SHARES)
+_OF_SHARDS = ("metric", "distance", "weights", "step", "old", "cross", "new")
+_MEANS = ("loss", "part", "curvature", "grad", "raw", "kept", *_SHARES, *_OF_SHARDS)
 _TOTALS = ("samples", "parts")
 
 
@@ -32,30 +34,36 @@ class Observer:
     def __init__(self, recorder: Recorder, update: Update, ranks: Ranks, sample: WeightSample) -> None:
         self._recorder, self._update, self._ranks, self._sample = recorder, update, ranks, sample
         self.origin: Vector = {}
-        self._started: list[Tensor] = []
+        self._started: tuple[object, object] = None, None
         self.clipping = 1.0
 
-    def observe(self, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
-        """loss, if given, stands for those of the backward passes, which carry the factor scale."""
+    def observe(self, loss: Tensor | float | None) -> dict[str, Any]:
+        """loss, if given, stands for those of the backward passes."""
         sums, probe, squares = Sums(), self._usable_probe(), self._best_squares()
         self._reduce_gradient(sums, probe, squares)
-        found = self._read_passes(sums, loss, overflow, scale, probe)
+        found = self._read_passes(sums, self._recorder.batch, loss, probe)
         if squares is not None:
             found["parts"], found["has_parts"] = squares.parts, 1
             is_of_passes = squares is self._recorder.batch.passes
             found["part"] *= found["samples"] / found["scale"] ** 2 if is_of_passes else 1 / squares.parts
         self._combine_ranks(found)
         self.clipping = _clipping(found["grad"], found["raw"])
-        return self._line(found, sums, probe if self._ranks.count == 1 else None)
+        return self._line(found, sums, probe if self._ranks.count == 1 or self._recorder.layout.is_sharded else None)
 
-    def add_to(self, merge: Merge, loss: Tensor | float | None, overflow: Tensor | None, scale: Tensor | None) -> None:
+    def observe_overflow(self, batch: Batch) -> dict[str, Any]:
+        found = self._read_passes(sums := Sums(), batch, None, None)
+        self._combine_ranks(found)
+        found["grad"] = math.inf
+        return self._line(found, sums, None)
+
+    def add_to(self, merge: Merge, loss: Tensor | float | None) -> None:
         """Put the step in hand aside for a later update."""
         sums, recorder = Sums(), self._recorder
         self._reduce_norms(sums)
-        found = self._read_passes(sums, loss, overflow, scale, self._usable_probe())
+        found = self._read_passes(sums, recorder.batch, loss, self._usable_probe())
         self._combine_ranks(found)
         found["raw"] = found["grad"] / _clipping(found["grad"], found["raw"]) ** 2
-        kept = {name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", "overflow", *_SHARES)}
+        kept = {name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", *_SHARES)}
         merge.add(recorder.layout.params, max(1, int(found["samples"])), kept, with_squares=recorder.wants_noise())
 
     def observe_merged(self, merge: Merge) -> dict[str, Any]:
@@ -72,34 +80,30 @@ class Observer:
         return self._line(found, sums, None)
 
     def _reduce_gradient(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
-        if (params := self._recorder.layout.params) is not self._started:
-            self._started = params
-            self.origin.update({p: self.origin[p].to(p) if p in self.origin else p.detach().clone() for p in params})
+        if (params := self._recorder.layout.params) is not self._started[0] or self.origin is not self._started[1]:
+            self._started = params, self.origin
+            self.origin.update(
+                {p: self.origin[p].to(p.device) if p in self.origin else local(p).detach().clone() for p in params}
+            )
         self._reduce_norms(sums)
         if self._recorder.measure:
             with torch.no_grad():
                 self._reduce(sums, probe, squares)
-        if self._update.is_measured and self._ranks.index == 0:
+        if self._update.is_measured and (self._ranks.index == 0 or self._recorder.layout.is_sharded):
             sums.carried = self._sample.take(self._recorder.layout, self._update.sign)
 
     def _read_passes(
-        self,
-        sums: Sums,
-        loss: Tensor | float | None,
-        overflow: Tensor | None,
-        scale: Tensor | None,
-        probe: Probe | None,
+        self, sums: Sums, batch: Batch, loss: Tensor | float | None, probe: Probe | None
     ) -> defaultdict[str, float]:
         """Fetch sums, along with what the backward passes have shown."""
-        batch, sign = self._recorder.batch, self._update.sign
+        sign = self._update.sign
         is_compared = loss is None and 0 < len(batch.losses) == len(batch.kept_losses)
         terms: dict[str, Sequence[Tensor | float | None]] = {
             "loss": batch.losses if loss is None else [loss],
             "kept": batch.kept_losses if is_compared else (),
             "raw": batch.raw_norm_sq,
-            "curvature": probe.curvature if probe else (),
-            "overflow": [overflow],
-            "scale": [scale],
+            "curvature": probe.curvature(self._recorder.layout) if probe else (),
+            "scale": [batch.loss_scale],
         }
         for name, values in terms.items():
             for value in values:
@@ -118,8 +122,6 @@ class Observer:
         probe, passes = self._recorder.probe, len(self._recorder.batch.losses)
         if probe is None or probe.passes != passes or not (passes or probe.grad_before):
             return None
-        if not passes:
-            probe.measure_curvature(self._recorder.layout)
         return probe
 
     def _best_squares(self) -> Squares | None:
@@ -170,7 +172,7 @@ class Observer:
         line: dict[str, Any] = {"batch_size": size, "can_go_back": True}
         if found["is_compared"] == 1:
             line.update(loss=found["loss"], kept_loss=found["kept"])
-        if found["overflow"] or not math.isfinite(found["loss"] + found["grad"]):
+        if not math.isfinite(found["loss"] + found["grad"]):
             return line | {"non_finite": True}
         line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)
         if optimizer := self._update.describe():
@@ -204,9 +206,9 @@ class Observer:
 
 def _reduce_squares(sums: Sums, block: Block, squares: Squares, diagonal: Tensor | None, ratio: float) -> None:
     if diagonal is None:
-        terms = [squares.sums[p] for p in block.params if p in squares.sums]
+        terms = [squares.sums[p].sum() for p in block.params if p in squares.sums]
     else:
-        each = [squares.sums[p] if p in squares.sums else real(torch.zeros_like(p)) for p in block.params]
+        each = [squares.sums[p] if p in squares.sums else real(torch.zeros_like(local(p))) for p in block.params]
         terms = [(block.join(each) / diagonal).sum()]
     for term in terms:
-        sums.add("part", term, ratio)
+        sums.add("part", term, ratio * block.shards)

@@ -1,10 +1,12 @@
-"""The processes of a data-parallel run. Each step makes the same two small collective calls on every rank."""
+"""The processes of a data-parallel run. Each step makes the same few small collective calls on every rank."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
+_Value = TypeVar("_Value")
 _MESSAGE_BYTES = 1024
 
 
@@ -33,9 +35,19 @@ class Ranks:
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
+    def share(self, value: _Value) -> _Value:
+        """The first rank's value, of any size."""
+        values = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(values, self._first(), self._group, torch.device(self._place()))
+        return values[0]
+
+    def _first(self) -> int:
+        return dist.get_process_group_ranks(self._group or dist.group.WORLD)[0]
+
     def from_first(self, message: str) -> str:
         """The first rank's short message. Its room is fixed, which spares a call to agree on its length."""
         data = bytearray(message.encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
         tensor = torch.frombuffer(data, dtype=torch.uint8).to(self._place())
-        dist.broadcast(tensor, dist.get_process_group_ranks(self._group or dist.group.WORLD)[0], group=self._group)
+        dist.broadcast(tensor, self._first(), group=self._group)
         return bytes(tensor.tolist()).decode(errors="ignore").rstrip()

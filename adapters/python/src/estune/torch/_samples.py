@@ -1,5 +1,6 @@
 """Per-sample gradients from torch.func."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -7,9 +8,9 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from estune.torch import _private
-from estune.torch._isolation import same_randomness
+from estune.torch._isolation import RandomState
 from estune.torch._recorder import Recorder
-from estune.torch._tape import unnoted
+from estune.torch._trace import unnoted
 from estune.torch._vectors import Vector, real
 
 LossFn = Callable[[Tensor, Tensor], Tensor]
@@ -69,6 +70,7 @@ def _sample_gradients(
 
     each = vmap(grad(loss_of), in_dims=(None, 0, 0), randomness="different")
     chunk = max(1, _CHUNK_ELEMENTS // max(1, sum(p.numel() for p in values.values())))
-    with same_randomness(params), torch.no_grad():
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        stack.callback(RandomState(p.device for p in params).restore)
         for some_inputs, some_targets in zip(inputs.split(chunk), targets.split(chunk), strict=True):
-            yield {named[name]: stack for name, stack in each(values, some_inputs, some_targets).items()}
+            yield {named[name]: grads for name, grads in each(values, some_inputs, some_targets).items()}

@@ -5,6 +5,8 @@ from typing import Any
 
 from estune.torch._sampler import BatchSampler
 
+_LAGGING_UPDATES = 30
+
 
 @dataclass
 class Progress:
@@ -15,6 +17,8 @@ class Progress:
     """The size that the chain last asked for, or 0."""
     steps: int = 0
     """The loop's calls of step, merged and skipped ones included."""
+    lagging: int = 0
+    """The updates in a row whose batch was well under the size asked."""
 
 
 @dataclass
@@ -22,16 +26,21 @@ class Sizes:
     per_pass: int | None
     sampler: BatchSampler | None
     can_grow: bool
-    merges: bool
+    merge_steps: bool
     total_steps: int | None
     total_samples: int | None
     progress: Progress = field(default_factory=Progress)
     announced: int | None = None
     """The size of the coming pass, if the loop has given it."""
     is_known: bool = False
+    _was_over: bool = False
+
+    @property
+    def merges(self) -> bool:
+        return self.merge_steps or bool(self.sampler and self.sampler.is_fixed)
 
     def upcoming(self) -> int:
-        size = self.announced or (self.sampler.upcoming() if self.sampler else self.per_pass)
+        size = self.announced or (self.sampler.upcoming(self.per_pass) if self.sampler else self.per_pass)
         self.is_known |= size is not None
         return size or 1
 
@@ -51,9 +60,18 @@ class Sizes:
 
     def is_over(self, waiting: int = 0) -> bool:
         """Whether the run has its stated length, with so many samples yet to go into an update."""
-        if self.merges and self.total_steps:
+        if self.merge_steps and self.total_steps:
             return self.progress.steps >= self.total_steps
         return 0 < self.budget(0) <= self.progress.samples + waiting
+
+    def is_just_over(self) -> bool:
+        """Whether the latest step was the last of the stated length. It says so once."""
+        was_over, self._was_over = self._was_over, self.is_over()
+        return self._was_over and not was_over
+
+    def is_ignored(self) -> bool:
+        """Whether the loop has just shown that it does not follow growth. A sampler in use only lags."""
+        return self.progress.lagging == _LAGGING_UPDATES and not (self.sampler and self.sampler.is_in_use)
 
     def describe(self, line: dict[str, Any]) -> None:
         if budget := self.budget(line["batch_size"]):
@@ -65,6 +83,7 @@ class Sizes:
 
     def advance(self, used: int, asked: int) -> None:
         self.progress.samples += used
+        self.progress.lagging = self.progress.lagging + 1 if used < 0.75 * self.progress.asked else 0
         self.progress.first = self.progress.first or used
         if asked:
             self.follow(asked)

@@ -11,11 +11,12 @@ from estune.torch._batch import Batch, Squares
 from estune.torch._kept import Kept
 from estune.torch._merge import Merge
 from estune.torch._probe import Probe
+from estune.torch._repeater import Route
 from estune.torch._sizes import Progress
 from estune.torch._vectors import copied
 
-FORMAT = 2
-_RECORDS = {record.__name__: record for record in (Batch, Squares, Kept, Merge, Probe, Progress)}
+FORMAT = 3
+_RECORDS = {record.__name__: record for record in (Batch, Squares, Kept, Merge, Probe, Progress, Route)}
 
 
 def pack(value: Any, params: Sequence[Tensor]) -> Any:
@@ -52,11 +53,12 @@ def unpack(value: Any, params: Sequence[Tensor], owner: Tensor | None = None, *,
 
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """The packed state in the present format."""
-    if saved.get("format") == 1:
-        try:
-            return _from_format_1(dict(saved))
-        except (KeyError, ValueError) as error:
-            raise ValueError(f"estune's saved state is damaged or cut off: {error!r}") from error
+    try:
+        for number, step in (1, _from_format_1), (2, _from_format_2):
+            if saved.get("format") == number:
+                saved = step(dict(saved))
+    except (KeyError, ValueError) as error:
+        raise ValueError(f"estune's saved state is damaged or cut off: {error!r}") from error
     if saved.get("format") != FORMAT:
         raise ValueError(f"estune's saved state has format {saved.get('format')}; this release reads 1 to {FORMAT}")
     return saved
@@ -76,3 +78,16 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         saved["chain"] = json.dumps(state)
     progress = {"record": Progress.__name__, "samples": progress["samples"], "first": sizes[0], "asked": sizes[-1]}
     return saved | {"format": 2, "progress": progress, "has_clipped": clipping["log_usual"] != 0, "sample_size": 0}
+
+
+def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """What the tape could not probe is tried again. A probe in hand takes its curvature anew at the step."""
+    probe = saved["probe"] and {name: value for name, value in saved["probe"].items() if name != "curvature"}
+    return saved | {
+        "format": 3,
+        "probe": probe,
+        "route": {"record": Route.__name__},
+        "kept": saved.get("kept") or {"record": Kept.__name__},
+        "merge": saved.get("merge"),
+        **{name: saved["_" + name] for name in ("has_closure", "is_stopped")},
+    }

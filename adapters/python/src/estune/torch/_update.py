@@ -11,6 +11,7 @@ from estune.torch import _private
 from estune.torch._joint import members_of
 from estune.torch._vectors import Block
 
+_STEADY_STEPS = 2
 _UNFIT = {
     LBFGS: "searches for its own step with many gradients",
     Rprop: "uses its learning rate only to start its own step sizes",
@@ -44,15 +45,24 @@ class Update:
         self.own_step_size = 0.0
         self.ratios: list[float] = []
         self.sign = 1.0
+        self.has_dropped = False
+        """Whether the user's rate has just been cut after standing still, which no smooth schedule does."""
+        self._steady_steps = 0
 
     def follow(self) -> None:
         """Read the settings, which a scheduler may have changed."""
+        before = self.own_step_size
+        self._read_groups()
+        self.has_dropped = self._steady_steps >= _STEADY_STEPS and 0 < self.own_step_size < 0.95 * before
+        self._steady_steps = self._steady_steps + 1 if self.own_step_size == before else 0
+
+    def _read_groups(self) -> None:
         groups = self._optimizer.param_groups
         self.sign = -1.0 if groups[0].get("maximize") else 1.0
         if len(groups) == 1:
             self.own_step_size, self.ratios = float(groups[0]["lr"]), [1.0]
             return
-        rates = [float(group["lr"]) for group in groups]
+        rates = [float(group["lr"]) if group["params"] else 0.0 for group in groups]
         self.own_step_size = max(rates)
         if self.own_step_size == 0:  # A schedule that starts or ends at 0 still knows its ratios.
             rates = [float(group.get("initial_lr", 0)) for group in groups]
@@ -101,7 +111,7 @@ class Update:
         if all(step.is_cpu for step in steps) and len(counts := {step.item() for step in steps}) == 1:
             factor /= 1 - beta ** (counts.pop() + 1)
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
-            sizes = [p.numel() * (1 + p.is_complex()) for p in block.params]
+            sizes = [_private.local(p).numel() * (1 + p.is_complex()) for p in block.params]
             corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
             _private.divide_each(second.split(sizes), corrections.unbind())
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)

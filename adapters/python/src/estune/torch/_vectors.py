@@ -1,5 +1,6 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
+import math
 import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from estune.torch import _private
+from estune.torch._private import local
 
 Vector = dict[Tensor, Tensor]
-"""A tensor for each parameter. A parameter that is missing counts as zero."""
+"""A tensor for each parameter. Of a sharded one it is this rank's part. A missing one counts as zero."""
 
 # Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
 _CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
@@ -49,7 +51,26 @@ def copied(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def gradients(params: Iterable[Tensor]) -> Vector:
-    return {p: p.grad for p in params if p.grad is not None}
+    return {p: local(grad) for p in params if (grad := p.grad) is not None}
+
+
+def shaped_as(like: Any, part: Tensor) -> Tensor:
+    """This rank's part as a tensor that is sharded as like is, if at all."""
+    if not _private.is_sharded(like):
+        return part
+    whole: Tensor = type(like).from_local(
+        part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return whole
+
+
+def shards_of(p: Any) -> int:
+    """The number of different parts that the ranks hold."""
+    if not _private.is_sharded(p):
+        return 1
+    return math.prod(
+        size for size, way in zip(p.device_mesh.shape, p.placements, strict=True) if not way.is_replicate()
+    )
 
 
 class Scratch:
@@ -88,15 +109,27 @@ class Block:
     group: int
     params: list[Tensor]
     scratch: Scratch = field(default_factory=Scratch)
+    shards: int = 1
+    """Each sum over this rank's part is multiplied by it, so that the mean over the ranks is the whole sum."""
+
+    is_sharded: bool = False
+
+    def whole(self, term: Tensor) -> Tensor:
+        return term if self.shards == 1 else term * self.shards
+
+    def dot(self, one: Tensor, other: Tensor) -> Tensor:
+        return self.whole(one.dot(other))
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
         """One tensor for each parameter as a flat one, which may share their memory."""
+        if self.is_sharded:
+            tensors = list(map(local, tensors))
         if len(tensors) == 1:
             return real(tensors[0]).ravel()
         return real(_private.flatten([t.to_dense() if t.is_sparse else t for t in tensors])).ravel()
 
     def flat(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
-        return self.join([vector[p] if p in vector else torch.zeros_like(p) for p in self.params])
+        return self.join([vector[p] if p in vector else torch.zeros_like(local(p)) for p in self.params])
 
     def moved(self, origin: Mapping[Tensor, Tensor]) -> Tensor:
         """How far the weights are from origin. A parameter that origin lacks has not moved."""
@@ -105,17 +138,23 @@ class Block:
 
     def inner(self, grad: Tensor, other: Tensor, diagonal: Tensor | None) -> Tensor:
         """The inner product of two gradients in the metric."""
-        return other.dot(grad if diagonal is None else torch.div(grad, diagonal, out=self.scratch.flat("term", grad)))
+        return self.dot(
+            other, grad if diagonal is None else torch.div(grad, diagonal, out=self.scratch.flat("term", grad))
+        )
 
     def length_sq(self, move: Tensor, diagonal: Tensor | None) -> Tensor:
-        return move.dot(move if diagonal is None else torch.mul(move, diagonal, out=self.scratch.flat("term", move)))
+        return self.dot(
+            move, move if diagonal is None else torch.mul(move, diagonal, out=self.scratch.flat("term", move))
+        )
 
     def grad_norm_sq(self) -> list[Tensor]:
         """The terms of ‖g‖²."""
         grads = [grad for p in self.params if (grad := p.grad) is not None]
+        if self.is_sharded:
+            grads = list(map(local, grads))
         if len(grads) > 1 and (len(grads) > _CPU_FEW or not grads[0].is_cpu):
             grads = [_private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
-        return [norm_sq(grad) for grad in grads]
+        return [self.whole(norm_sq(grad)) for grad in grads]
 
 
 class Layout:
@@ -125,6 +164,7 @@ class Layout:
         self.params: list[Tensor] = []
         self.blocks: list[Block] = []
         self.scratch = Scratch()
+        self.is_sharded = False
         self._key: list[list[int]] = []
 
     def follow(self, groups: Sequence[Mapping[str, Any]]) -> None:
@@ -136,20 +176,22 @@ class Layout:
             trainable = set(ids)
             self._add_blocks(index, [p for p in group["params"] if id(p) in trainable])
         self.params = [p for block in self.blocks for p in block.params]
+        self.is_sharded = any(block.is_sharded for block in self.blocks)
 
     def _add_blocks(self, group: int, params: list[Tensor]) -> None:
-        filling: dict[tuple[torch.device, torch.dtype], tuple[Block, int]] = {}
+        filling: dict[object, tuple[Block, int]] = {}
         for p in params:
             alone, limit = (_CPU_ALONE, _CPU_BLOCK) if p.is_cpu else (HUGE, _DEVICE_BLOCK)
+            sharding = shards_of(p), _private.is_sharded(p)
             if p.numel() >= alone:
-                self.blocks.append(Block(group, [p], self.scratch))
+                self.blocks.append(Block(group, [p], self.scratch, *sharding))
                 continue
-            block, size = filling.get((p.device, p.dtype), (None, limit))
+            block, size = filling.get((p.device, p.dtype, sharding), (None, limit))
             if block is None or size + p.numel() > limit:
-                block, size = Block(group, [], self.scratch), 0
+                block, size = Block(group, [], self.scratch, *sharding), 0
                 self.blocks.append(block)
             block.params.append(p)
-            filling[p.device, p.dtype] = (block, size + p.numel())
+            filling[p.device, p.dtype, sharding] = (block, size + p.numel())
 
 
 class Sums:

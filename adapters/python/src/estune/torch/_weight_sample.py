@@ -3,6 +3,7 @@
 import base64
 import bisect
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from estune.torch import _private
+from estune.torch._private import local
+from estune.torch._ranks import Ranks
 from estune.torch._vectors import Block, Layout
 
 
@@ -34,6 +37,9 @@ class _Part(NamedTuple):
             whole = torch.view_as_real(whole.to_dense().resolve_conj())
         return whole.take(self.places)
 
+    def weights(self) -> Tensor:
+        return self.pick(self.params)
+
     def gradient(self) -> Tensor:
         grads = [p.grad for p in self.params]
         if len(grads) == 1 and grads[0] is None:
@@ -41,11 +47,39 @@ class _Part(NamedTuple):
         return self.pick([torch.zeros_like(p) if g is None else g for p, g in zip(self.params, grads, strict=True)])
 
 
+class _Shard(NamedTuple):
+    """The places of one sharded parameter. Those that other ranks hold have a share of 0."""
+
+    param: Tensor
+    places: Tensor
+    shares: Tensor
+
+    @classmethod
+    def of(cls, p: Tensor, places: Sequence[int], share: float) -> "_Shard":
+        part, starts = local(p), _private.shard_start(p)
+        whole = torch.stack(torch.unravel_index(torch.tensor(places, device="cpu"), p.shape), dim=-1)
+        within, sizes = whole - whole.new_tensor(starts), whole.new_tensor(part.shape)
+        is_held = ((within >= 0) & (within < sizes)).all(-1)
+        flat = (within * whole.new_tensor([math.prod(part.shape[at + 1 :]) for at in range(p.dim())])).sum(-1)
+        return cls(p, (flat * is_held).to(part.device), (is_held.float() * share).to(part.device))
+
+    def _pick(self, tensor: Tensor | None) -> Tensor:
+        if tensor is None or not local(tensor).numel():
+            return torch.zeros_like(self.shares)
+        return local(tensor).take(self.places) * self.shares
+
+    def weights(self) -> Tensor:
+        return self._pick(self.param)
+
+    def gradient(self) -> Tensor:
+        return self._pick(self.param.grad)
+
+
 class WeightSample:
-    def __init__(self, ask_places: Callable[[int], list[int]]) -> None:
-        self._ask_places = ask_places
+    def __init__(self, ask_places: Callable[[int], list[int]], ranks: Ranks) -> None:
+        self._ask_places, self._ranks = ask_places, ranks
         self._blocks: list[Block] | None = None
-        self._parts: list[_Part] = []
+        self._parts: list[_Part | _Shard] = []
         self.size = 0
 
     def resume(self, size: int) -> None:
@@ -56,9 +90,11 @@ class WeightSample:
         """The sampled weights and then the gradient of what is minimized, on the first parameter's device."""
         if layout.blocks is not self._blocks:
             self._place(layout)
-        pieces = [part.pick(part.params) for part in self._parts] + [part.gradient() for part in self._parts]
+        pieces = [part.weights() for part in self._parts] + [part.gradient() for part in self._parts]
         device = pieces[0].device
         values = torch.cat([piece if piece.device == device else piece.to(device) for piece in pieces]).float()
+        if layout.is_sharded:
+            values = values.new_tensor(self._ranks.add_up(values.tolist()))
         if sign < 0:
             values[len(values) // 2 :].neg_()
         return values
@@ -68,17 +104,21 @@ class WeightSample:
         # The chain knows other weights by their other number, so a swap for equally many counts the last one twice.
         is_one_more = self.size == (total + 1 if self._blocks is None else total)
         size = total + is_one_more
-        places, parts, start = [min(place, total - 1) for place in self._ask_places(size)], [], 0
+        places, start = [min(place, total - 1) for place in self._ask_places(size)], 0
+        places = self._ranks.share(places) if layout.is_sharded else places
+        parts: list[_Part | _Shard] = []
         for block in layout.blocks:
             params, within, offset = [], [], 0
             for p in block.params:
                 end = start + _length(p)
                 if own := places[bisect.bisect_left(places, start) : bisect.bisect_left(places, end)]:
+                    if layout.is_sharded:
+                        parts.append(_Shard.of(p, [place - start for place in own], block.shards / self._ranks.count))
                     params.append(p)
                     within += [place - start + offset for place in own]
                     offset += _length(p)
                 start = end
-            if params:
+            if params and not layout.is_sharded:
                 parts.append(_Part(params, torch.tensor(within, device=params[0].device)))
         self.size, self._blocks, self._parts = size, layout.blocks, parts
 

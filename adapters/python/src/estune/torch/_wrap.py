@@ -16,6 +16,7 @@ from estune.torch._joint import Joint, params_of
 from estune.torch._optimizer import TunedOptimizer
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Settings
+from estune.torch._run import Run
 from estune.torch._sampler import BatchSampler
 from estune.torch._sizes import Sizes
 
@@ -87,7 +88,7 @@ def wrap(
             of one loss, as for a GAN's real and fake images.
         sample_norms: Take the noise from the gradient norms of up to this many samples of each pass, at little cost.
             It is for dense layers and convolutions, under a loss in which each sample has a term of its own.
-        model: The model, which spares probes the search for its running statistics.
+        model: The model, which spares estune the search for it.
         schedule: The decay of the step size.
         log: A file to which the run's events are added, for `estune report`.
         config: A configuration file that names plugins and their settings, or a dict with its contents.
@@ -111,10 +112,11 @@ def wrap(
     steps, samples, per_pass, norms = (value and int(value) for value in counts.values())
     sizes = Sizes(per_pass, sampler, can_grow, merge_steps, steps, samples)
     ranks = Ranks(distributed, lambda: params_of(inner)[0].device)
+    known_mode = mode or (config.get("mode") if isinstance(config, Mapping) else None)
     with _as_file(config) as file:
         settings = {"mode": mode, "schedule": schedule, "log": log, "config": file}
         flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
-        tuned = TunedOptimizer(inner, flags, sizes, ranks, Settings(micro_batches, norms, model))
+        tuned = TunedOptimizer(Run(inner, flags, sizes, ranks, Settings(known_mode, micro_batches, norms, model)))
     if prepared:
         _accelerate.put_inside(prepared, tuned)
         _accelerate.show_members(TunedOptimizer)

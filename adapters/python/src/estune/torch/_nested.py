@@ -1,0 +1,35 @@
+"""Tensors in the containers that modules take and return."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from estune.torch import _private
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+    elif isinstance(value, Distribution) or (dataclasses.is_dataclass(value) and not callable(value)):
+        yield from tensors_in(getattr(value, "__dict__", ()))
+
+
+def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """A copy of the lists, tuples and dicts, with leaf applied to all else."""
+    if isinstance(value, dict):
+        result = copy.copy(value)
+        for key, item in value.items():
+            result[key] = mapped(item, leaf)
+        return result
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        items = [mapped(item, leaf) for item in value]
+        return type(value)(*items) if _private.is_named_tuple(value) else type(value)(items)
+    return leaf(value)
