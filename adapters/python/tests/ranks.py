@@ -83,10 +83,18 @@ def sizes_when_few_fit():
     return sizes
 
 
-def under_accelerate(rank):
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1"
-    )
+def under_lightning():
+    from test_loops import Module
+
+    sampler, data = BatchSampler(64, 4), torch.utils.data.TensorDataset(*batch(0, 64))
+    with Wire() as wire:
+        wire.forced = {"measure": ["probe"], "next_batch_size": 16}
+        loader, module = torch.utils.data.DataLoader(data, batch_sampler=sampler), Module(sampler=sampler)
+        module.fit(loader, max_epochs=1, devices=2, strategy="ddp_find_unused_parameters_true")
+    return {"seen": module.seen, "probes": sum("probe" in line for line in wire.lines)}
+
+
+def under_accelerate():
     from accelerate import Accelerator
 
     model, sampler, (x, y), seen = smooth(), BatchSampler(256, 4), batch(0, 256), []
@@ -104,6 +112,8 @@ if __name__ == "__main__":
     folder, rank = Path(sys.argv[1]), int(sys.argv[2])
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
     early = smooth()
     early_opt, early_sampler = tuned(early, "adamw", total_steps=30), BatchSampler(21, 4)
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
@@ -118,6 +128,7 @@ if __name__ == "__main__":
         tuned(smooth(), mode="other")
     except PipeError as error:
         results["error"] = str(error)
-    results["accelerate"] = under_accelerate(rank)
+    results["lightning"] = under_lightning()
+    results["accelerate"] = under_accelerate()
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()

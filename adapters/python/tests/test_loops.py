@@ -24,9 +24,11 @@ class Module(lightning.LightningModule):
     def __init__(self, **options):
         super().__init__()
         self.net, self.options, self.rows, self.validations = smooth(), options, 0, 0
+        self.seen = []
 
     def training_step(self, pair, _):
         self.rows += len(pair[0])
+        self.seen += pair[1].ravel().tolist()
         return mse_loss(self.net(pair[0]).float(), pair[1].float())
 
     def validation_step(self, *_):

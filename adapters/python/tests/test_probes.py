@@ -425,3 +425,29 @@ def test_two_optimizers_as_in_a_gan(wire):
         maker_opt.step()
         assert wire.lines[-1]["loss"] == near(loss)
         assert ("probe" in wire.lines[-1]) == (k > 0)
+
+
+def test_a_sparse_buffer_a_packed_sequence_and_a_scripted_part(wire):
+    class Graph(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("edges", torch.eye(16).roll(1, 0).to_sparse(), persistent=False)
+            self.recurrent, self.head = nn.GRU(1, 4), torch.jit.trace(smooth(), torch.ones(1, 4))
+
+        def forward(self, packed):
+            return {"out": self.head(self.edges @ self.recurrent(packed)[1][0])}
+
+    def loss_of(model, x, y):
+        return mse_loss(model(nn.utils.rnn.pack_sequence(list(x[:, :, None])))["out"], y)
+
+    assert_true_curvature(wire, Graph, loss_of)
+
+
+def test_an_argument_that_cannot_be_copied_costs_only_the_probe(wire):
+    class Frozen(dict):
+        def __setitem__(self, *_):
+            raise TypeError("it is frozen")
+
+    model = Around(lambda layer, given: layer(given["x"]))
+    assert not curvatures(wire, model, lambda model, x, y: mse_loss(model(Frozen(x=x)), y), 6)
+    assert len(wire.lines) == 6 and len(wire.events("it is frozen")) == 1

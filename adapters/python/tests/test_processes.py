@@ -13,7 +13,7 @@ import pytest
 import ranks
 import sharded
 import torch
-from support import assert_same_lines, flat, near, smooth, train, tuned
+from support import assert_same_lines, batch, flat, near, smooth, train, tuned
 
 from estune import Pipe, PipeError
 
@@ -162,3 +162,9 @@ def test_two_ranks_with_shards_decide_as_one_process(two_ranks, case, tmp_path):
 def test_the_copies_are_sharded_as_the_weights_are(two_ranks):
     first, second = (results["sharded"]["adamw"]["copied"] for results in two_ranks)
     assert first + second == sum(p.numel() for p in sharded.network().parameters()) > first
+
+
+@posix
+def test_lightnings_ddp_runs_each_training_step_once_and_deals_every_sample_once(two_ranks):
+    first, second = (results["lightning"] for results in two_ranks)
+    assert sorted(first["seen"] + second["seen"]) == sorted(batch(0, 64)[1].ravel().tolist()) and first["probes"] == 3

@@ -49,7 +49,8 @@ class Watch:
         self._watcher = weakref.ref(watcher)
         self._hooks: dict[Tensor | nn.Module, Any] = {}
         self._node_hooks: list[Any] = []
-        self._task, self._is_on_cpu, self.home = -1, True, threading.get_ident()
+        self._is_on_cpu, self.home = True, threading.get_ident()
+        self._task = self._quiet_task = -1
         self._root: weakref.ref[Tensor] | None = None
         self._listener: Listener | None = None
         self._is_ours = self._will_end = False
@@ -60,7 +61,7 @@ class Watch:
         known = len(self._hooks)
         for p in params:
             if p not in self._hooks and self.close.alive and (p.is_floating_point() or p.is_complex()):
-                is_trained, hook = p.requires_grad, unserializable_hook(functools.partial(self._on_gradient, p))
+                is_trained, hook = p.requires_grad, unserializable_hook(self._hook_for(p))
                 self._hooks[p] = p.requires_grad_().register_hook(hook)  # A frozen one may be unfrozen.
                 p.requires_grad_(is_trained)
         for module in sharded:
@@ -72,16 +73,27 @@ class Watch:
     def _on_result(self, _module: nn.Module, _args: object, result: object) -> None:
         for tensor in tensors_in(result):
             if tensor.requires_grad:
-                tensor.register_hook(functools.partial(self._on_gradient, None))
+                tensor.register_hook(self._hook_for(None))
 
-    @_private.never_compiled
-    def _on_gradient(self, p: Tensor | None, grad: Tensor | None) -> None:
-        if _private.backward_task() != self._task:
-            self._on_task(grad)
-        if self._listener and self._is_ours and p is not None and grad is not None:
-            self._listener(p, grad)
+    def _hook_for(self, p: Tensor | None) -> Callable[[Any], None]:
+        task = _private.backward_task
+
+        @_private.never_compiled
+        def hook(grad: Any) -> None:
+            if task() != self._quiet_task:
+                self._on_gradient(p, grad)
+
+        return hook
 
     @_private.outside_compiler
+    def _on_gradient(self, p: Tensor | None, grad: Any) -> None:
+        if _private.backward_task() != self._task:
+            self._on_task(grad)
+        if not (self._listener and self._is_ours):
+            self._quiet_task = self._task
+        elif p is not None and grad is not None:
+            self._listener(p, grad)
+
     def _on_task(self, grad: object) -> None:
         self._task, watcher = _private.backward_task(), self._watcher()
         if isinstance(grad, Tensor):
@@ -98,7 +110,7 @@ class Watch:
             self._will_end, end = True, functools.partial(self._on_end, call)
             _private.queue_callback(functools.partial(_private.queue_callback, end))
         elif not (self._will_end or self._node_hooks):  # Only the outer pass can be asked to tell its end.
-            hook = functools.partial(self._on_gradient, None)
+            hook = self._hook_for(None)
             self._node_hooks = [node.register_prehook(hook) for node in nodes_of(call.root)]
 
     @_private.outside_compiler

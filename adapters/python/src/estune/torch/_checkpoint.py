@@ -83,6 +83,7 @@ def load(run: Run, state: dict[str, Any]) -> None:
         keep_types(run.optimizer, plain, {p for p, start in own["origin"].items() if p.dtype == start.dtype})
     run.sample.resume(own["sample_size"])
     run.recorder.watch()
+    run.recorder.tables.forget()
     run.recorder.begin_step()
     for holder, name in _fields(run):
         setattr(holder, name, own[name])

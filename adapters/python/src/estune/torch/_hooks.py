@@ -6,12 +6,12 @@ from typing import Any
 from torch.optim import Optimizer
 
 from estune.torch import _private
-from estune.torch._joint import members_of
+from estune.torch._joint import Joint
 
 
 def step_with_hooks(optimizer: Optimizer, step: Callable[..., Any], closure: Any, loss: Any) -> Any:
     """A hook that clips must come before the measurement, and one that schedules must see the user's own rates."""
-    holders = [optimizer, *(member for member in members_of(optimizer) if member is not optimizer)]
+    holders = [optimizer, *optimizer.optimizers] if type(optimizer) is Joint else [optimizer]
     hooked = [(holder, registries) for holder in holders if any(registries := _private.step_hooks(holder))]
     if not hooked:
         return step(closure, loss)

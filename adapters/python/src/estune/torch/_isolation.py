@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -99,10 +100,20 @@ def _own_copies(values: Mapping[str, Any]) -> dict[str, Any]:
 def owners(params: Sequence[Tensor]) -> list[nn.Module]:
     """The outermost modules that hold any of params, in the order of those."""
     places = {p: place for place, p in enumerate(params)}
-    modules = (m for m in gc.get_objects() if issubclass(type(m), nn.Module) and _private.is_initialised(m))
+    modules = filter(_private.is_initialised, _all_modules())
     first = {m: min(held) for m in modules if (held := [places[p] for p in _held(m) if p in places])}
     inner = {child for module in first for child in module.children()}
     return sorted(first.keys() - inner, key=first.__getitem__)
+
+
+def _all_modules() -> list[nn.Module]:
+    kinds, pending = set(), [nn.Module]
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += kind.__subclasses__()
+    # It is one call into C, so that no other thread runs while its half-built objects are in the list.
+    objects, twins = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, twins))))
 
 
 def _held(module: nn.Module) -> list[nn.Parameter]:
@@ -130,7 +141,8 @@ def undisturbed(params: Sequence[Tensor], known: Sequence[nn.Module], *, are_all
             return
         seen.add(root)
         own_params, own_buffers, children = _private.registries(root)
-        buffers.extend((own_buffers, name, b, b.detach().clone()) for name, b in own_buffers.items() if b is not None)
+        dense = ((name, b) for name, b in own_buffers.items() if type(b) is Tensor and b.layout == torch.strided)
+        buffers.extend((own_buffers, name, b, b.detach().clone()) for name, b in dense if not b.is_meta)
         set_aside(own_params.values())
         for child in children.values():
             remember(child)
@@ -170,9 +182,16 @@ def other_weights(values: Mapping[Tensor, Tensor], sharded: Iterable[Any]) -> It
         for module in sharded:  # FSDP may still hold the whole of the weights.
             module.reshard()
         for p, value in values.items():
-            held, data = value.clone(), local(p).data
-            value.copy_(data)
-            data.copy_(held)
+            data = local(p).data
+            if value.is_sparse:  # It has some rows of a table.
+                rows = value.indices()[0]
+                held = data[rows]
+                data[rows] = value.values()
+                value.values().copy_(held)
+            else:
+                held = value.clone()
+                value.copy_(data)
+                data.copy_(held)
         torch.clear_autocast_cache()
 
     swap()

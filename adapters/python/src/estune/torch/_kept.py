@@ -28,12 +28,14 @@ def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -
     return copy.deepcopy(value)
 
 
-def _on_host(value: Any, room: Any = None) -> Any:
-    """A copy of value, in room where that fits."""
+def _on_host(value: Any, room: Any = None, rows: Tensor | None = None) -> Any:
+    """A copy of value, in room where that fits. If rows are given, room has the others already."""
 
     def copy_tensor(tensor: Tensor, room: Any) -> Tensor:
         is_plain = type(room) is type(tensor) is Tensor and not (room.is_sparse or tensor.is_sparse)
         fits = is_plain and (room.shape, room.dtype) == (tensor.shape, tensor.dtype)
+        if fits and rows is not None and tensor.dim():
+            return cast(Tensor, room).index_copy_(0, rows.cpu(), tensor[rows].cpu())
         return cast(Tensor, room).copy_(tensor) if fits else copied(tensor, "cpu")
 
     return _copy(value, room, copy_tensor)
@@ -85,15 +87,17 @@ class Kept:
     state_dicts: dict[int, dict[str, Any]] = field(default_factory=dict)
     """In place of states, the state_dict of each optimizer that saves itself, less its groups."""
 
-    def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
-        self.weights = {p: _on_host(p, self.weights.get(p)) for p in params}
+    def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module], rows: Vector) -> None:
+        """rows has, for some tables, all the rows that have changed since the last copy."""
+        self.weights = {p: _on_host(p, self.weights.get(p), rows.get(p)) for p in params}
         states, state_dicts = {}, {}
         for at, member in enumerate(_holders(optimizer)):
             if saves_itself(member):
                 state_dicts[at] = {key: value for key, value in member.state_dict().items() if key != "param_groups"}
             else:
                 states.update({p: member.state[p] for p in params if p in member.state})
-        self.states, self.state_dicts = _on_host(states, self.states), _on_host(state_dicts, self.state_dicts)
+        self.states = {p: _on_host(state, self.states.get(p), rows.get(p)) for p, state in states.items()}
+        self.state_dicts = _on_host(state_dicts, self.state_dicts)
         self.statistics = {name: _on_host(buffer) for name, buffer in _statistics(modules)}
 
     def cover(self, params: Sequence[Tensor]) -> None:

@@ -31,5 +31,5 @@ def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
         return result
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         items = [mapped(item, leaf) for item in value]
-        return type(value)(*items) if _private.is_named_tuple(value) else type(value)(items)
+        return tuple.__new__(type(value), items) if _private.is_named_tuple(value) else type(value)(items)
     return leaf(value)

@@ -150,14 +150,19 @@ class Observer:
                 diagonal, factor = self._update.diagonal(block, grad)
                 ratio /= factor
                 sums.add("metric", block.inner(grad, grad, diagonal), ratio)
-            if "distance" in measure:
-                sums.add("distance", block.length_sq(block.moved(self.origin), diagonal), 1 / ratio)
-            if "weights" in measure:
-                sums.add("weights", block.length_sq(block.join(block.params), diagonal), 1 / ratio)
+            for name in "distance", "weights":
+                if name in measure:
+                    sums.add(name, self._length_sq(block, name, diagonal), 1 / ratio)
             if squares is not None:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:
                 probe.reduce(sums, block, diagonal, ratio)
+
+    def _length_sq(self, block: Block, name: str, diagonal: Tensor | None) -> Tensor:
+        tables, p = self._recorder.tables, block.params[0]
+        if tables.has(p):
+            return tables.length_sq(p, name, self.origin[p] if name == "distance" else None)
+        return block.length_sq(block.moved(self.origin) if name == "distance" else block.join(block.params), diagonal)
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""

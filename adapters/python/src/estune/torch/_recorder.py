@@ -23,6 +23,7 @@ from estune.torch._ranks import Ranks
 from estune.torch._repeater import Repeater, all_finite
 from estune.torch._replay import Pass
 from estune.torch._sizes import Sizes
+from estune.torch._tables import Tables
 from estune.torch._vectors import Layout, gradients, norm_sq
 
 
@@ -44,7 +45,6 @@ def weakly(method: Callable[..., None]) -> Callable[..., None]:
     return functools.partial(_call_weakly, weakref.WeakMethod(method))
 
 
-@_private.outside_compiler
 def _add_square(squares: Squares, weight: float, p: Tensor, grad: Tensor) -> None:
     squares.add(p, grad.detach(), weight)
 
@@ -63,6 +63,7 @@ class Recorder:
         self._optimizer, self._sizes, self._ranks, self._settings = optimizer, sizes, ranks, settings
         self._by_element, self._on_overflow = by_element, on_overflow
         self.layout = Layout()
+        self.tables = Tables(optimizer)
         self.repeater = Repeater(self.layout, ranks, settings.model, may_decompile=settings.mode != "monitor")
         self.measure: Collection[str] = ()
         self.batch = Batch.empty(by_element)
@@ -72,7 +73,7 @@ class Recorder:
         self.edits_gradients = True
         self.has_clipped = self.has_closure = self.is_at_other_weights = False
         self.notes: list[dict[str, Any]] = []
-        self._watch, self._watched = Watch(self), list[int]()
+        self._watch, self._watched = Watch(self), list[object]()
         self._overflow: tuple[Batch, list[Pass | None]] | None = None
         self._is_at_kept = False
         self._stamps: list[Any] = []
@@ -82,10 +83,12 @@ class Recorder:
 
     def watch(self) -> bool:
         """Follow the optimizer's parameters. Returns whether any is new, so that its passes have not been seen."""
-        self._watch.home, params = threading.get_ident(), params_of(self._optimizer)
-        if (ids := list(map(id, params))) == self._watched:
+        self._watch.home = threading.get_ident()
+        groups = (group["params"] for group in self._optimizer.param_groups)
+        if (key := [id(self.layout.params), *((len(some), id(some[0])) for some in groups if some)]) == self._watched:
             return False
-        self._watched, is_sharded = ids, any(map(_private.is_sharded, params))
+        self._watched, params = key, params_of(self._optimizer)
+        is_sharded = any(map(_private.is_sharded, params))
         return self._watch.follow(params, sharded_in(self.repeater.owners(params)) if is_sharded else ())
 
     def close(self) -> None:
@@ -141,13 +144,15 @@ class Recorder:
             self.start_noting()
 
     def keep(self) -> None:
-        self.kept.take(self.layout.params, self._optimizer, self.repeater.owners())
+        rows = {p: some for p in self.layout.params if (some := self.tables.changed_rows(p, "kept")) is not None}
+        self.kept.take(self.layout.params, self._optimizer, self.repeater.owners(), rows)
 
     def mend_statistics(self) -> None:
         self.kept.mend_statistics(self.repeater.owners())
 
     def go_back(self) -> None:
         self.kept.put_back(self._optimizer, self.repeater.owners())
+        self.tables.forget()
         self.probe = None
 
     def _wants_kept_loss(self) -> bool:
@@ -305,4 +310,4 @@ class Recorder:
         layout.follow(self._optimizer.param_groups)
         self.batch.raw_norm_sq = [term for block in layout.blocks for term in block.grad_norm_sq()]
         if self.probe:
-            self.probe.rise, self.probe.length_sq = self.probe.along(layout, gradients(layout.params))
+            self.probe.see_pass(layout)

@@ -198,7 +198,7 @@ class Repeater:
         factor = math.sqrt(_total(batch.raw_norm_sq) / now) if now > 0 else 1.0  # Clipping and unscaling are undone.
         real = {p: grad * factor for p, grad in gradients(layout.params).items()}
         probe.add(layout, real)
-        probe.rise = probe.along(layout, real)[0]
+        probe.rise = probe.along(layout, real)
 
     def _measure(self, passes: list[Pass], probe: Probe) -> Sequence[float]:
         """The loss and the slope of a replay at the present weights."""
@@ -207,7 +207,7 @@ class Repeater:
             for noted in passes:
                 loss, grads = self._replay(noted)
                 losses.append(loss)
-                slopes += probe.along(self._layout, grads)[0]
+                slopes += probe.along(self._layout, grads)
         return self._ranks.add_up([_total(losses), _total(slopes)])
 
     def _check(self, passes: list[Pass], probe: Probe, real: Sequence[float] | None) -> None:

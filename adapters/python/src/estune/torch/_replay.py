@@ -95,6 +95,8 @@ class _Run:
         return item.tensor.detach().requires_grad_(item.requires_grad).clone()
 
     def _repeat(self, call: Call) -> Any:
+        if call.fault:
+            raise ReplayError(call.fault)
         args, kwargs = mapped(call.arguments, self._argument)
         if call.module:
             call.module.put_in(self._stack, None if self._is_sharded else self._stand_in, self._with_hooks)

@@ -139,6 +139,7 @@ class Run:
             if "non_finite" in line:
                 recorder.mend_statistics()
             return
+        rows = recorder.tables.coming_rows()
         if decision.keep:
             recorder.keep()
         recorder.kept.cover(recorder.layout.params)
@@ -147,7 +148,9 @@ class Run:
         recorder.probe = None
         recorder.note_clipping(clipping != 1)
         if "probe" in decision.measure:
-            recorder.probe = Probe.ahead_of_update(recorder.layout, clipping)
+            recorder.probe = Probe.ahead_of_update(recorder.layout, clipping, rows)
         self._has_followed |= 0 < decision.step_size == self._update.own_step_size
+        recorder.tables.before_update(rows)
         self._update.apply(decision.step_size)
+        recorder.tables.after_update(rows)
         self.sizes.advance(line["batch_size"], decision.batch_size)

@@ -2,11 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import Sampler
+from torch.utils.data import DistributedSampler, Sampler
 
 from estune.torch._callers import is_called_by
 from estune.torch._ranks import Ranks
@@ -29,6 +29,8 @@ class BatchSampler(Sampler[list[int]]):
         drop_last: bool = False,
         distributed: "dist.ProcessGroup | bool" = True,
     ) -> None:
+        if isinstance(data, DistributedSampler):  # Lightning's DDP makes a new sampler around one of its own.
+            data, seed = cast(Sized, data.dataset), data.seed
         self.population = data if isinstance(data, int) else len(data)
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
@@ -59,6 +61,11 @@ class BatchSampler(Sampler[list[int]]):
         self.is_fixed |= self._is_dealt_outside or is_called_by("lightning", "pytorch_lightning", "lightning_fabric")
         if self.is_fixed:
             self.batch_size = self.first_batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        self._follow_driver()  # Lightning asks just before it puts its own copy in this one's place.
+        return self._drops_last
 
     @property
     def is_in_use(self) -> bool:

@@ -57,6 +57,7 @@ class Call:
     """The weights that it read."""
     is_partial: bool = False
     """Whether an argument came from the weights by a way that was not seen, as a penalty does."""
+    fault: str | None = None
     autocast: tuple[str, torch.dtype, bool] = ("cpu", torch.bfloat16, False)
     module: ModuleState | None = None
     randomness: RandomState | None = None
@@ -257,11 +258,14 @@ class Tracer:
                 generators.append(value)
             return self._source(value, call) if isinstance(value, Tensor) else value
 
-        call.arguments = mapped((args, kwargs), stand_in)
-        if isinstance(function, nn.Module):
-            call.module = ModuleState(function)
-            call.versions += [(p, _private.version(p)) for p in function.parameters() if not nn.parameter.is_lazy(p)]
-            generators += call.module.generators
+        try:
+            call.arguments = mapped((args, kwargs), stand_in)
+            if isinstance(function, nn.Module):
+                call.module = ModuleState(function)
+                call.versions += [(p, _private.version(p)) for p in function.parameters()]
+                generators += call.module.generators
+        except Exception as error:  # What cannot be copied costs a probe, and not the user's step.
+            call.fault = f"an argument or attribute cannot be copied ({error!r})"
         if is_random or generators:
             call.randomness = RandomState(self._devices, generators)
         call.serial = next(_serials)

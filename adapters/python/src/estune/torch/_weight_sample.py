@@ -13,6 +13,7 @@ from torch import Tensor
 from estune.torch import _private
 from estune.torch._private import local
 from estune.torch._ranks import Ranks
+from estune.torch._tables import is_by_rows, rows_of
 from estune.torch._vectors import Block, Layout
 
 
@@ -29,12 +30,14 @@ class _Part(NamedTuple):
     def pick(self, tensors: Sequence[Tensor]) -> Tensor:
         if len(tensors) > 1:
             whole = _private.flatten([t.to_dense() if t.is_sparse else t for t in tensors])
-        elif (whole := tensors[0]).is_sparse and not whole.is_complex():  # Only the sampled rows become dense.
+        elif is_by_rows(whole := tensors[0]):  # Only the sampled rows become dense.
             width = whole.numel() // len(whole)
-            rows = whole.index_select(0, self.places // width).to_dense().reshape(-1, width)
+            rows = rows_of(whole, self.places // width).reshape(-1, width)
             return rows.gather(1, self.places[:, None] % width)[:, 0]
+        elif whole.is_sparse:
+            whole = whole.to_dense()
         if whole.is_complex():
-            whole = torch.view_as_real(whole.to_dense().resolve_conj())
+            whole = torch.view_as_real(whole.resolve_conj())
         return whole.take(self.places)
 
     def weights(self) -> Tensor:
