@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch.optim import SGD, lr_scheduler
 
 import estune.torch
 from estune import PipeError
+from estune.torch._isolation import owners
 
 
 @pytest.mark.parametrize("closure", [False, True])
@@ -204,3 +206,11 @@ def test_bad_arguments():
         tuned(model, mode="fast")
     with pytest.raises(PipeError, match="absent"):
         tuned(model, config="absent.yaml")
+
+
+def test_the_search_for_the_model_keeps_nothing_alive():
+    model, other = smooth(), smooth()
+    reference = weakref.ref(other)
+    assert owners(list(model.parameters())) == [model]
+    del other
+    assert reference() is None

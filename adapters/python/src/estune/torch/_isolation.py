@@ -109,11 +109,15 @@ def owners(params: Sequence[Tensor]) -> list[nn.Module]:
 def _all_modules() -> list[nn.Module]:
     kinds, pending = set(), [nn.Module]
     while pending:
-        kinds.add(kind := pending.pop())
-        pending += kind.__subclasses__()
-    # It is one call into C, so that no other thread runs while its half-built objects are in the list.
-    objects, twins = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(kinds.__contains__, map(type, twins))))
+        if (kind := pending.pop()) not in kinds:
+            kinds.add(kind)
+            pending += kind.__subclasses__()
+    # The three stages run in one call into C, so that no other thread runs while its half-built objects are listed.
+    heap: list[Any] = []
+    fill = map(heap.extend, itertools.starmap(gc.get_objects, [()]))
+    pick = itertools.compress(heap, map(kinds.__contains__, map(type, heap)))
+    clear = itertools.starmap(heap.clear, [()])
+    return list(itertools.chain(filter(None, fill), pick, filter(None, clear)))
 
 
 def _held(module: nn.Module) -> list[nn.Parameter]:

@@ -31,5 +31,6 @@ def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
         return result
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         items = [mapped(item, leaf) for item in value]
-        return tuple.__new__(type(value), items) if _private.is_named_tuple(value) else type(value)(items)
+        kind: Any = type(value)
+        return tuple.__new__(kind, items) if _private.is_named_tuple(value) else kind(items)
     return leaf(value)

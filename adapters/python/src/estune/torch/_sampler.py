@@ -30,7 +30,7 @@ class BatchSampler(Sampler[list[int]]):
         distributed: "dist.ProcessGroup | bool" = True,
     ) -> None:
         if isinstance(data, DistributedSampler):  # Lightning's DDP makes a new sampler around one of its own.
-            data, seed = cast(Sized, data.dataset), data.seed
+            seed, data = data.seed, cast(Sized, data.dataset)
         self.population = data if isinstance(data, int) else len(data)
         if batch_size < 1:
             raise ValueError(f"batch_size is {batch_size}; it must be at least 1")
