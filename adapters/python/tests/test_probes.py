@@ -432,7 +432,7 @@ def test_a_sparse_buffer_a_packed_sequence_and_a_scripted_part(wire):
         def __init__(self):
             super().__init__()
             self.register_buffer("edges", torch.eye(16).roll(1, 0).to_sparse(), persistent=False)
-            self.recurrent, self.head = nn.GRU(1, 4), torch.jit.trace(smooth(), torch.ones(1, 4))
+            self.head, self.recurrent = smooth(), nn.GRU(1, 4)
 
         def forward(self, packed):
             return {"out": self.head(self.edges @ self.recurrent(packed)[1][0])}
@@ -440,7 +440,9 @@ def test_a_sparse_buffer_a_packed_sequence_and_a_scripted_part(wire):
     def loss_of(model, x, y):
         return mse_loss(model(nn.utils.rnn.pack_sequence(list(x[:, :, None])))["out"], y)
 
-    assert_true_curvature(wire, Graph, loss_of)
+    want, model = by_two_gradients(Graph(), loss_of, 4), Graph()
+    model.head = torch.jit.trace(model.head, torch.ones(1, 4))
+    assert curvatures(wire, model, loss_of, 4) == near(want, 1e-7)
 
 
 def test_an_argument_that_cannot_be_copied_costs_only_the_probe(wire):

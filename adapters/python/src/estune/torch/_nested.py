@@ -12,14 +12,15 @@ from torch.distributions import Distribution
 from estune.torch import _private
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = 8) -> Iterator[Tensor]:
+    """depth bounds the search, as a container may hold itself."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple | dict):
+    elif depth and isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
+            yield from tensors_in(item, depth - 1)
     elif isinstance(value, Distribution) or (dataclasses.is_dataclass(value) and not callable(value)):
-        yield from tensors_in(getattr(value, "__dict__", ()))
+        yield from tensors_in(getattr(value, "__dict__", ()), depth)
 
 
 def mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:

@@ -103,11 +103,13 @@ class Recorder:
         self._clear()
 
     def start_noting(self) -> None:
-        is_repeated = self.probe or self._wants_kept_loss()
-        if is_repeated or (self._settings.sample_norms and self.wants_noise()):
+        will_replay = bool(self.probe or self._wants_kept_loss())
+        wants_layers = self._settings.sample_norms and self.wants_noise()
+        if will_replay or wants_layers:
             self.layout.follow(self._optimizer.param_groups)
-            if not (self._settings.sample_norms is None and self.has_closure and self.repeater.needs_closure()):
-                self.repeater.start(weakly(self._hook_layers))
+            will_replay = will_replay and not (self.has_closure and self.repeater.needs_closure())
+        if will_replay or wants_layers:
+            self.repeater.start(weakly(self._hook_layers), will_replay=will_replay)
 
     def _clear(self) -> None:
         self.batch, self.repeater.passes = Batch.empty(self._by_element), []

@@ -96,14 +96,18 @@ class Repeater:
     def needs_closure(self) -> bool:
         return self.route.failures >= _FAILURES_TO_CLOSURE or not self.owners()
 
-    def start(self, announce: Callable[[Tensor], None]) -> None:
-        """Note the coming passes. announce is told of each before it starts."""
-        if self._tracer or self.route.failures >= _MAX_FAILURES or not (params := self._layout.params):
+    def start(self, announce: Callable[[Tensor], None], *, will_replay: bool) -> None:
+        """Follow the coming passes. announce is told of each before it starts."""
+        if (
+            self._tracer
+            or (will_replay and self.route.failures >= _MAX_FAILURES)
+            or not (params := self._layout.params)
+        ):
             return
         modules = list(self._called) or entry_points(self.owners(), params)
-        self._tracer = Tracer(modules, list(dict.fromkeys(p.device for p in params)), announce)
+        self._tracer = Tracer(modules, list(dict.fromkeys(p.device for p in params if will_replay)), announce)
         self._stop = weakref.finalize(self, _stop, self._tracer)
-        _set_eager(self._tracer, self.route.is_eager)
+        _set_eager(self._tracer, will_replay and self.route.is_eager)
 
     def stop(self) -> None:
         if self._tracer:

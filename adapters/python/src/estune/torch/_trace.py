@@ -209,6 +209,7 @@ class Tracer:
     def __init__(
         self, modules: Sequence[nn.Module], devices: Sequence[torch.device], announce: Callable[[Tensor], None]
     ) -> None:
+        """announce is told of each backward pass before it starts. With no devices, that is all that is done."""
         self._modules, self._devices, self.announce = set(modules), devices, announce
         self._marked: set[int] = set()
         self.called: set[nn.Module] = set()
@@ -250,6 +251,8 @@ class Tracer:
 
     def describe(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], *, is_random: bool) -> Call:
         """Describe a call that is about to be made."""
+        if not self._devices:
+            return Call(function, fault="it was not noted")
         kind, generators = self._devices[0].type, []
         call = Call(function, autocast=(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)))
 
