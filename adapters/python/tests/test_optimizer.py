@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import weakref
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch.optim import SGD, lr_scheduler
 
 import estune.torch
 from estune import PipeError
+from estune.torch._isolation import owners
 
 
 @pytest.mark.parametrize("closure", [False, True])
@@ -178,8 +180,13 @@ def test_torch_is_left_as_it_was_found(wire):
     gc.collect()
     wire.forced = {"measure": ["probe"]}
     backward, model = torch.autograd.backward, smooth()
-    train(model, tuned(model), 2)
+    opt = tuned(model)
+    train(model, opt, 2)
+    model(batch(0)[0])
     assert torch.autograd.backward is backward and not torch.nn.modules.module._global_forward_pre_hooks
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+    del opt
+    assert not (model._forward_hooks or model._forward_pre_hooks or model[0].weight._backward_hooks)
 
 
 def test_running_past_the_stated_length_is_said_once(wire, caplog):
@@ -199,3 +206,11 @@ def test_bad_arguments():
         tuned(model, mode="fast")
     with pytest.raises(PipeError, match="absent"):
         tuned(model, config="absent.yaml")
+
+
+def test_the_search_for_the_model_keeps_nothing_alive():
+    model, other = smooth(), smooth()
+    reference = weakref.ref(other)
+    assert owners(list(model.parameters())) == [model]
+    del other
+    assert reference() is None

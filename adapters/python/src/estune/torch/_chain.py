@@ -1,5 +1,6 @@
 """The chain in its child process. In a data-parallel run the first rank owns it, and the others get its decisions."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,10 +28,13 @@ class Chain:
     def __init__(self, flags: Sequence[str], ranks: Ranks) -> None:
         self._ranks = ranks
         self._pipe: Pipe | None = None
+        self._last_replies: dict[object, dict[str, Any]] = {}
+        self.first_state: str | None = None
         self.events: list[dict[str, Any]] = []
 
         def start() -> dict[str, Any]:
             self._pipe = Pipe("--terse", "--quiet", *flags)
+            self.first_state = self._pipe.ask({"command": "save"})["state"]
             return self._pipe.ask({"command": "status"})
 
         self.first_measure = self._share(start).measure
@@ -43,17 +47,24 @@ class Chain:
         return self.decide({"command": "refuse_batch"}).batch_size
 
     def places(self, size: int) -> list[int]:
-        places: list[int] = self.ask({"command": "places", "size": size})["places"]
+        places: list[int] = self.ask({"command": "places", "size": size}).get("places", [])
         return places
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """The reply on the first rank, and nothing on the others."""
+        if self._last_replies and line.get("command") in self._last_replies:
+            return self._last_replies[line["command"]]
+        self._ranks.follow()
+        if self._pipe and self._ranks.index > 0:  # It was started before the ranks were known.
+            self._pipe.close()
+            self._pipe = None
         return self._pipe.ask(line) if self._pipe else {}
 
     def _share(self, ask: Callable[[], dict[str, Any]]) -> Decision:
         if self._ranks.count == 1:
             return self._read(ask())
         if self._ranks.index > 0:
+            self.ask({})
             if not (message := self._ranks.from_first("")).startswith("{"):
                 raise PipeError(f"estune failed on the first rank: {message}")
             return self._read(json.loads(message))
@@ -74,5 +85,8 @@ class Chain:
         return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
 
     def close(self) -> None:
+        """The state and the signals can still be read afterwards."""
+        with contextlib.suppress(PipeError):
+            self._last_replies = {command: self.ask({"command": command}) for command in ("save", "status")}
         if self._pipe:
             self._pipe.close()

@@ -1,6 +1,7 @@
 """A copy of the run in host memory, to go back to after a collapse."""
 
 import copy
+import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -10,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from estune.torch._joint import members_of, params_of, saves_itself
-from estune.torch._vectors import Vector, copied
+from estune.torch._private import local
+from estune.torch._vectors import Vector, copied, shaped_as
 
 
 def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -> Any:
     """A copy of nested state. copy_tensor also gets what twin has in the tensor's place, if anything."""
     if isinstance(value, Tensor):
-        return copy_tensor(value.detach(), twin)
+        return copy_tensor(local(value).detach(), twin)
     if isinstance(value, dict):
         twins = twin if isinstance(twin, dict) else {}
         return {key: _copy(item, twins.get(key), copy_tensor) for key, item in value.items()}
@@ -26,12 +28,14 @@ def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -
     return copy.deepcopy(value)
 
 
-def _on_host(value: Any, room: Any = None) -> Any:
-    """A copy of value, in room where that fits."""
+def _on_host(value: Any, room: Any = None, rows: Tensor | None = None) -> Any:
+    """A copy of value, in room where that fits. If rows are given, room has the others already."""
 
     def copy_tensor(tensor: Tensor, room: Any) -> Tensor:
         is_plain = type(room) is type(tensor) is Tensor and not (room.is_sparse or tensor.is_sparse)
         fits = is_plain and (room.shape, room.dtype) == (tensor.shape, tensor.dtype)
+        if fits and rows is not None and tensor.dim():
+            return cast(Tensor, room).index_copy_(0, rows.cpu(), tensor[rows].cpu())
         return cast(Tensor, room).copy_(tensor) if fits else copied(tensor, "cpu")
 
     return _copy(value, room, copy_tensor)
@@ -39,7 +43,19 @@ def _on_host(value: Any, room: Any = None) -> Any:
 
 def _beside(value: Any, present: Any, param: Tensor) -> Any:
     """A copy of value on the devices of the present state, or else on param's."""
-    return _copy(value, present, lambda t, twin: copied(t, (twin if torch.is_tensor(twin) else param).device))
+
+    def copy_tensor(tensor: Tensor, twin: Any) -> Tensor:
+        like = twin if torch.is_tensor(twin) else param
+        moved = copied(tensor, local(like).device)
+        return shaped_as(like, moved) if moved.shape == local(like).shape else moved
+
+    return _copy(value, present, copy_tensor)
+
+
+def _holders(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that hold this rank's state. ZeroRedundancyOptimizer has one for its share."""
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    return [cast(Any, member).optim if isinstance(member, zero) else member for member in members_of(optimizer)]
 
 
 def keep_types(optimizer: Optimizer, loaded: Mapping[str, Any], params: Container[Tensor]) -> None:
@@ -71,15 +87,17 @@ class Kept:
     state_dicts: dict[int, dict[str, Any]] = field(default_factory=dict)
     """In place of states, the state_dict of each optimizer that saves itself, less its groups."""
 
-    def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
-        self.weights = {p: _on_host(p, self.weights.get(p)) for p in params}
+    def take(self, params: Sequence[Tensor], optimizer: Optimizer, modules: Sequence[nn.Module], rows: Vector) -> None:
+        """rows has, for some tables, all the rows that have changed since the last copy."""
+        self.weights = {p: _on_host(p, self.weights.get(p), rows.get(p)) for p in params}
         states, state_dicts = {}, {}
-        for at, member in enumerate(members_of(optimizer)):
+        for at, member in enumerate(_holders(optimizer)):
             if saves_itself(member):
                 state_dicts[at] = {key: value for key, value in member.state_dict().items() if key != "param_groups"}
             else:
                 states.update({p: member.state[p] for p in params if p in member.state})
-        self.states, self.state_dicts = _on_host(states, self.states), _on_host(state_dicts, self.state_dicts)
+        self.states = {p: _on_host(state, self.states.get(p), rows.get(p)) for p, state in states.items()}
+        self.state_dicts = _on_host(state_dicts, self.state_dicts)
         self.statistics = {name: _on_host(buffer) for name, buffer in _statistics(modules)}
 
     def cover(self, params: Sequence[Tensor]) -> None:
@@ -96,14 +114,14 @@ class Kept:
             buffer.copy_(buffer.where(buffer.isfinite(), kept.to(buffer) if kept.shape == buffer.shape else fresh))
 
     def on_devices(self) -> Vector:
-        return {p: value.to(p) for p, value in self.weights.items() if value.shape == p.shape}
+        return {p: value.to(local(p)) for p, value in self.weights.items() if value.shape == local(p).shape}
 
     @torch.no_grad()
     def put_back(self, optimizer: Optimizer, modules: Sequence[nn.Module]) -> None:
         """Write into the tensors in use, which DDP and compiled graphs hold on to."""
         for p, value in self.weights.items():
-            p.copy_(value)
-        for at, member in enumerate(members_of(optimizer)):
+            local(p).copy_(value)
+        for at, member in enumerate(_holders(optimizer)):
             params = params_of(member)
             if at in self.state_dicts:
                 present = member.state_dict()
