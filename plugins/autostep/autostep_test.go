@@ -157,6 +157,7 @@ func TestWarmUpAndDecayCountSamples(t *testing.T) {
 		overruns      int
 	}{
 		{1000, 0, 0.01, 1, 0}, {1000, 49, 0.51, 1, 0}, {1000, 599, 1, 1, 0}, {1000, 899, 1, 101.0 / 400, 0}, {1000, 1101, 1, 0.02, 1},
+		{1e6, 199, 201.0 / 400, 1, 0}, {1e6, 399, 1, 1, 0},
 		{0, 0, 1.0 / 15, 1, 0}, {0, 1199, 1, 1 / math.Sqrt(1+1199.0/400), 0}, {0, 7001, 1, 0.25, 0},
 	} {
 		r, o := run{}.newRig(t), chain.Observation{Budget: int64(8 * c.length)}
@@ -252,7 +253,7 @@ func TestTheStepGoesBackWithTheWeightsAndTheScheduleStays(t *testing.T) {
 	r.GoBack(c.observation())
 	r.Step(c.observation())
 	plugintest.Near(t, "the step", r.Number(signals.AutoStep), kept, 1e-4)
-	plugintest.Near(t, "the warm-up", r.Number(signals.WarmUp), 0.5, 0.01)
+	plugintest.Near(t, "the warm-up", r.Number(signals.WarmUp), 1, 0.01)
 }
 
 func TestWithNoGradientThereIsNoStepAndOneEvent(t *testing.T) {

@@ -11,6 +11,8 @@ const (
 	// Of a run of known length, the step rises over the first warmUpShare and falls linearly over the last decayShare.
 	warmUpShare = 0.1
 	decayShare  = 0.4
+	// The rise takes at most longestWarmUp steps, as a generous length is often cut short by early stopping.
+	longestWarmUp = 400
 	// overrunDecay keeps a run that outlasts its stated length learning, without undoing the decay.
 	overrunDecay = 0.02
 
@@ -32,7 +34,7 @@ type phase struct {
 func (p *Plugin) shape(in *chain.Input, growth float64, out *chain.Output) {
 	s, budget := &p.State, float64(in.Observation.Budget)
 	first, samples := float64(s.FirstBatch), float64(in.Samples)
-	warmUpSteps, decay := warmUpShare*budget/first, min(1, (1-samples/budget)/decayShare)
+	warmUpSteps, decay := min(warmUpShare*budget/first, longestWarmUp), min(1, (1-samples/budget)/decayShare)
 	overrun := budget > 0 && samples >= budget
 	switch {
 	case budget == 0:

@@ -18,6 +18,8 @@ from estune import Pipe
 from estune.torch import wrap
 
 STEPS = 200
+# In 200 steps these end at 1.3 to 2.4 times the loss of the best rate, as their momentum lasts for much of such a run.
+LONGER = dict.fromkeys(("muon", "lion", "sparse adam"), 1000)
 every_optimizer = pytest.mark.parametrize("name", ALL)
 cached_batch = functools.cache(batch)
 
@@ -51,9 +53,9 @@ class Run:
                 optimizer.step()
         return flat(self.model.parameters())
 
-    def train_by_hand(self):
-        schedules = [lr_scheduler.CosineAnnealingLR(member, STEPS) for member in self.members]
-        for k in range(STEPS):
+    def train_by_hand(self, steps):
+        schedules = [lr_scheduler.CosineAnnealingLR(member, steps) for member in self.members]
+        for k in range(steps):
             self.train([k])
             for schedule in schedules:
                 schedule.step()
@@ -70,21 +72,20 @@ class Run:
 @every_optimizer
 def test_auto_mode_learns_as_a_good_rate_does_and_resumes_exactly(name):
     """The loss starts at 5 or more, and the noise leaves 0.25."""
-    run = Run(name, 1e-3, "auto")
-    run.train(range(STEPS - 30))
+    steps = LONGER.get(name, STEPS)
+    run = Run(name, 1e-3, "auto", steps)
+    run.train(range(steps - 30))
     saved = through_a_file((run.model.state_dict(), run.opt.state_dict()))
-    want = run.train(range(STEPS - 30, STEPS))
+    want = run.train(range(steps - 30, steps))
     assert run.opt.step_size <= run.opt.signals()["step_cap"] < math.inf
 
-    resumed = Run(name, 1e-3, "auto")
+    resumed = Run(name, 1e-3, "auto", steps)
     resumed.model.load_state_dict(saved[0])
     resumed.opt.load_state_dict(saved[1])
-    assert torch.equal(resumed.train(range(STEPS - 30, STEPS)), want)
+    assert torch.equal(resumed.train(range(steps - 30, steps)), want)
 
-    ratio = run.loss() / Run(name).train_by_hand()
-    if name in ("muon", "lion", "sparse adam") and 1.25 <= ratio < 2:
-        pytest.xfail(f"in so short a run the loss ends {ratio:.2f} times that of the best rate")
-    assert ratio < 1.25
+    by_hand = [Run(name, factor).train_by_hand(steps) for factor in ((1, 1 / 3) if name in LONGER else (1,))]
+    assert run.loss() < 1.25 * min(by_hand)
 
 
 @every_optimizer

@@ -109,7 +109,7 @@ def test_plain_and_wrapped_optimizers_read_each_others_state():
     ("damage", "error", "cause"),
     [
         (lambda own: own.update(chain=own["chain"][:200]), PipeError, "cut off"),
-        (lambda own: own.update(format=4), ValueError, "format 4"),
+        (lambda own: own.update(format=3), ValueError, "format 3"),
         (lambda own: own.pop("progress"), ValueError, "damaged"),
         (lambda own: own["origin"].update({"#0": torch.ones(2, 2)}), ValueError, "other shapes"),
     ],

@@ -1,5 +1,4 @@
-"""The files in testdata/format1 are what the release at 70002df saved, and format2 is from a379e86. They are never
-written again."""
+"""The files in testdata/format1 are what the release at 70002df saved. They are never written again."""
 
 import itertools
 import json
@@ -69,15 +68,5 @@ def test_what_format_1_had_said_and_the_sizes_that_had_fitted_move_to_the_chain(
     assert run.opt.next_batch_size == 64
     run.opt.refuse_batch()
     saved = run.opt.state_dict()["estune"]
-    assert (run.opt.next_batch_size, run.sampler.batch_size, saved["format"]) == (24, 12, 3)
+    assert (run.opt.next_batch_size, run.sampler.batch_size, saved["format"]) == (24, 12, 2)
     assert json.loads(saved["chain"])["chain"]["progress"]["said"] == ["it was said"]
-
-
-def test_format_2_resumes_in_mid_accumulation_with_its_probe(wire):
-    saved, run = torch.load(FOLDER.with_name("format2") / "adamw-auto-61.pt", weights_only=True), Run("adamw", "auto")
-    run.model.load_state_dict(saved["model"])
-    run.opt.load_state_dict(saved["opt"])
-    torch.set_rng_state(saved["random"])
-    run.make_passes(61, 62)
-    assert saved["opt"]["estune"]["format"] == 2 and "probe" in wire.lines[0]
-    assert_same_lines(wire.lines, [saved["next_line"]])

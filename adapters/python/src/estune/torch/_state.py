@@ -15,7 +15,7 @@ from estune.torch._repeater import Route
 from estune.torch._sizes import Progress
 from estune.torch._vectors import copied
 
-FORMAT = 3
+FORMAT = 2
 _RECORDS = {record.__name__: record for record in (Batch, Squares, Kept, Merge, Probe, Progress, Route)}
 
 
@@ -54,9 +54,8 @@ def unpack(value: Any, params: Sequence[Tensor], owner: Tensor | None = None, *,
 def migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """The packed state in the present format."""
     try:
-        for number, step in (1, _from_format_1), (2, _from_format_2):
-            if saved.get("format") == number:
-                saved = step(dict(saved))
+        if saved.get("format") == 1:
+            saved = _from_format_1(dict(saved))
     except (KeyError, ValueError) as error:
         raise ValueError(f"estune's saved state is damaged or cut off: {error!r}") from error
     if saved.get("format") != FORMAT:
@@ -77,17 +76,16 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         state["chain"]["progress"] |= moved
         saved["chain"] = json.dumps(state)
     progress = {"record": Progress.__name__, "samples": progress["samples"], "first": sizes[0], "asked": sizes[-1]}
-    return saved | {"format": 2, "progress": progress, "has_clipped": clipping["log_usual"] != 0, "sample_size": 0}
-
-
-def _from_format_2(saved: dict[str, Any]) -> dict[str, Any]:
-    """What the tape could not probe is tried again. A probe in hand takes its curvature anew at the step."""
+    # A probe in hand takes its curvature anew at the step, and what could not be probed is tried again.
     probe = saved["probe"] and {name: value for name, value in saved["probe"].items() if name != "curvature"}
     return saved | {
-        "format": 3,
+        "format": 2,
+        "progress": progress,
+        "has_clipped": clipping["log_usual"] != 0,
+        "sample_size": 0,
         "probe": probe,
         "route": {"record": Route.__name__},
         "kept": saved.get("kept") or {"record": Kept.__name__},
-        "merge": saved.get("merge"),
+        "merge": None,
         **{name: saved["_" + name] for name in ("has_closure", "is_stopped")},
     }
