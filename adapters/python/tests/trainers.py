@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,8 @@ def double_precision(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    if mlflow := sys.modules.get("mlflow"):  # A logger of an earlier test has set it for the process.
+        mlflow.set_tracking_uri((tmp_path / "mlruns").as_uri())
 
 
 def noisy_rows():
