@@ -214,3 +214,10 @@ def test_the_search_for_the_model_keeps_nothing_alive():
     assert owners(list(model.parameters())) == [model]
     del other
     assert reference() is None
+
+
+def test_a_signal_cannot_hide_the_optimizers_own_metrics(monkeypatch):
+    opt = tuned(model := smooth(), batch_size=16)
+    train(model, opt, 3)
+    monkeypatch.setattr(type(opt), "signals", lambda _: {"step_size": -1, "batch_size": -1, "L": 2})
+    assert opt.metrics() == {"step_size": opt.step_size, "batch_size": 16, "L": 2}

@@ -74,7 +74,7 @@ class TunedOptimizer(Optimizer):
 
     def metrics(self) -> dict[str, float]:
         """The latest step size, the batch size and, on the first rank, the signals that are numbers."""
-        known = {"step_size": self.step_size, "batch_size": self.next_batch_size, **self.signals()}
+        known = {**self.signals(), "step_size": self.step_size, "batch_size": self.next_batch_size}
         return {name: float(value) for name, value in known.items() if isinstance(value, int | float)}
 
     def expect_steps(self, steps: int) -> None:
