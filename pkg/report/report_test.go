@@ -39,7 +39,7 @@ func writeSteps(w io.Writer, first, last int64, change func(step int64, in *chai
 		in.Decision = chain.Decision{StepSize: 0.1, WantedStepSize: 0.1, BatchSize: 32, StepRule: "stepsize", StepReason: "automatic"}
 		for i, s := range []chain.Number{
 			signals.ALow, signals.A, signals.AHigh, signals.B, signals.BFit, signals.BHigh, signals.CLow, signals.C, signals.CHigh,
-			signals.FittedSecondMoment, signals.Envelope, signals.L, signals.FStar, signals.LossMean, signals.LossGap, signals.SecondMoment,
+			signals.FittedSecondMoment, signals.Envelope, signals.L, signals.FStar, signals.LossMean, signals.LossSlope, signals.SecondMoment,
 		} {
 			set(&in, s, jitter(float64(1+i)))
 		}

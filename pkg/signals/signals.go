@@ -8,10 +8,10 @@ import "github.com/estune/estune/pkg/chain"
 var (
 	// LossMean is the recent mean of the loss.
 	LossMean = chain.NewNumber("loss_mean")
-	// LossGap estimates f − f* from the run's progress. It is never negative.
-	LossGap = chain.NewNumber("loss_gap")
-	// LossGapError is the standard error of LossGap.
-	LossGapError = chain.NewNumber("loss_gap_error")
+	// LossSlope is −df/d ln k, how fast the loss falls as the run grows longer. It is never negative.
+	LossSlope = chain.NewNumber("loss_slope")
+	// LossSlopeError is the standard error of LossSlope.
+	LossSlopeError = chain.NewNumber("loss_slope_error")
 	// LossSpread is the recent mean distance of a batch's loss from LossMean.
 	LossSpread = chain.NewNumber("loss_spread")
 	// Persistence is how far the loss wanders upward over several steps, against what independent batches would give.

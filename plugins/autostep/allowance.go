@@ -51,7 +51,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	if p.without != partPersistence {
 		e.trust = math.Pow(max(1, in.Signals.Number(signals.Persistence).Or(1)), -distrust)
 	}
-	if gap, err := in.Signals.Number(signals.LossGap).Or(0), in.Signals.Number(signals.LossGapError).Or(0); gap+err > 0 && p.without != partGap {
+	if gap, err := in.Signals.Number(signals.LossSlope).Or(0), in.Signals.Number(signals.LossSlopeError).Or(0); gap+err > 0 && p.without != partGap {
 		factor := float64(gapFactor)
 		if o.Optimizer.Preconditioned && p.without != partOptimizer {
 			if factor = gapFactor * preconditionedShare; o.Optimizer.Measured {

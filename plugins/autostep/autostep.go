@@ -76,8 +76,8 @@ func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
 		Name: Name, Role: chain.Monitor, StateVersion: 2, FirstMeasure: chain.MeasureWeights,
 		Doc:      "Finds the step size that the run's measurements support, with its warm-up and decay.",
-		Needs:    []chain.Signal{signals.LossGap, signals.SecondMoment},
-		Uses:     []chain.Signal{signals.LossGapError, signals.LongSecondMoment, signals.Persistence, signals.NoiseScale, signals.L},
+		Needs:    []chain.Signal{signals.LossSlope, signals.SecondMoment},
+		Uses:     []chain.Signal{signals.LossSlopeError, signals.LongSecondMoment, signals.Persistence, signals.NoiseScale, signals.L},
 		Provides: []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay, signals.SupportedStep},
 	}
 }

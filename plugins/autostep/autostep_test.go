@@ -49,7 +49,7 @@ func (c run) settle(t *testing.T) *plugintest.Rig {
 }
 
 func gap(gap, err float64) plugintest.Signals {
-	return plugintest.Signals{signals.LossGap: gap, signals.LossGapError: err}
+	return plugintest.Signals{signals.LossSlope: gap, signals.LossSlopeError: err}
 }
 
 func with(given plugintest.Signals, s chain.Number, x float64) plugintest.Signals {
@@ -104,7 +104,7 @@ func TestTheAllowanceFollowsTheEvidence(t *testing.T) {
 func TestTheAllowanceIsAveragedInLogarithms(t *testing.T) {
 	c := run{distance: 100, given: gap(1, 0)}
 	r := c.settle(t)
-	r.Given[signals.LossGap] = 0.25
+	r.Given[signals.LossSlope] = 0.25
 	r.Step(c.observation())
 	plugintest.Near(t, "the step", r.Number(signals.AutoStep), 6.0/4*math.Pow(0.25, 1/(1+0.15*300)), 1e-4)
 }

@@ -77,7 +77,7 @@ func (p *Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
 		Name: Name, Role: chain.Monitor, StateVersion: 1,
 		Doc:  "Fits A, B and C of the Expected Smoothness model, with intervals, and estimates the noise scale.",
-		Uses: []chain.Signal{signals.LossMean, signals.LossGap},
+		Uses: []chain.Signal{signals.LossMean, signals.LossSlope},
 		Provides: []chain.Signal{
 			signals.Envelope, signals.NoiseScale, signals.FullGradNormSq, signals.FittedSecondMoment,
 			signals.A, signals.ALow, signals.AHigh, signals.B, signals.BFit, signals.BHigh,
@@ -177,7 +177,7 @@ func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 func (p *Plugin) referToFStar(in *chain.Input) es.Fit {
 	fit := p.State.Online.Fit
 	mean, hasMean := in.Signals.Number(signals.LossMean).Get()
-	gap, hasGap := in.Signals.Number(signals.LossGap).Get()
+	gap, hasGap := in.Signals.Number(signals.LossSlope).Get()
 	if p.options.FStar != nil || !hasMean || !hasGap || !(math.Abs(mean-gap) < 1e150) {
 		return fit
 	}

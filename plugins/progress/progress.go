@@ -29,9 +29,9 @@ func New() *Plugin { return &Plugin{} }
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
 		Name: Name, Role: chain.Monitor, StateVersion: 2, FirstMeasure: chain.MeasureMetric,
-		Doc: "Estimates the loss gap from the run's progress, how the loss scatters and wanders, and the gradient's second moment.",
+		Doc: "Estimates how fast the loss falls, how it scatters and wanders, and the gradient's second moment.",
 		Provides: []chain.Signal{
-			signals.LossMean, signals.LossGap, signals.LossGapError, signals.LossSpread, signals.Persistence,
+			signals.LossMean, signals.LossSlope, signals.LossSlopeError, signals.LossSpread, signals.Persistence,
 			signals.SecondMoment, signals.LongSecondMoment,
 		},
 	}

@@ -45,8 +45,8 @@ func TestTheGapOfALossWithNoNoise(t *testing.T) {
 		"a loss that rises":   {math.Sqrt, 0},
 	} {
 		r := follow(t, 1000, c.loss)
-		plugintest.Near(t, name, r.Number(signals.LossGap), c.want, 0.02)
-		if got := r.Number(signals.LossGapError); c.want > 0 && !(got < c.want/20) {
+		plugintest.Near(t, name, r.Number(signals.LossSlope), c.want, 0.02)
+		if got := r.Number(signals.LossSlopeError); c.want > 0 && !(got < c.want/20) {
 			t.Errorf("%s: the gap's error is %g", name, got)
 		}
 	}
@@ -57,7 +57,7 @@ func TestTheGapsErrorIsItsScatterOverManyRuns(t *testing.T) {
 	var gaps, errs, spreads []float64
 	for seed := range uint64(300) {
 		r := follow(t, 300, noisy(seed, 0.3, hyperbola))
-		gaps, errs = append(gaps, r.Number(signals.LossGap)), append(errs, r.Number(signals.LossGapError))
+		gaps, errs = append(gaps, r.Number(signals.LossSlope)), append(errs, r.Number(signals.LossSlopeError))
 		spreads = append(spreads, r.Number(signals.LossSpread))
 	}
 	plugintest.Near(t, "the mean gap", stat.Mean(gaps, nil), hyperbolaFactor*100/300, 0.05)
@@ -69,7 +69,7 @@ func TestScalingOrShiftingTheLoss(t *testing.T) {
 	wavy := func(k float64) float64 { return logarithm(k) + math.Sin(k/4) }
 	want, loss := follow(t, 300, noisy(1, 0.1, wavy)), noisy(1, 0.1, wavy)
 	got := follow(t, 300, func(k float64) float64 { return 1e-3*loss(k) - 50 })
-	for signal, scale := range map[chain.Number]float64{signals.LossGap: 1e-3, signals.LossGapError: 1e-3, signals.LossSpread: 1e-3, signals.Persistence: 1} {
+	for signal, scale := range map[chain.Number]float64{signals.LossSlope: 1e-3, signals.LossSlopeError: 1e-3, signals.LossSpread: 1e-3, signals.Persistence: 1} {
 		plugintest.Near(t, signal.Name(), got.Number(signal), scale*want.Number(signal), 1e-6)
 	}
 }
@@ -85,7 +85,7 @@ func TestAJumpIsNeitherProgressNorASetback(t *testing.T) {
 		"up, early":           {func(k float64) float64 { return 50 * min(1, math.Floor(k/95)) }, false},
 		"up, again and again": {func(k float64) float64 { return 50 * math.Floor(k/140) }, false},
 	} {
-		got := follow(t, 300, noisy(1, 0.01, func(k float64) float64 { return logarithm(k) + c.term(k) })).Number(signals.LossGap)
+		got := follow(t, 300, noisy(1, 0.01, func(k float64) float64 { return logarithm(k) + c.term(k) })).Number(signals.LossSlope)
 		if (math.Abs(got/2-1) < 0.1) != c.isIgnored {
 			t.Errorf("%s: the gap is %g, and 2 without the jump", name, got)
 		}
@@ -134,15 +134,15 @@ func TestTheSecondMoment(t *testing.T) {
 
 func TestALargerBatchNarrowsTheSpreadAtOnce(t *testing.T) {
 	r := follow(t, 1000, noisy(1, 1, hyperbola))
-	spread, err := r.Number(signals.LossSpread), r.Number(signals.LossGapError)
+	spread, err := r.Number(signals.LossSpread), r.Number(signals.LossSlopeError)
 	r.Step(chain.Observation{Loss: 3.5, GradNormSq: 1, BatchSize: 32})
 	plugintest.Near(t, "the spread", r.Number(signals.LossSpread), spread/2, 0.05)
-	plugintest.Near(t, "the gap's error", r.Number(signals.LossGapError), err, 0.05)
+	plugintest.Near(t, "the gap's error", r.Number(signals.LossSlopeError), err, 0.05)
 	loss := noisy(2, 0.5, func(float64) float64 { return 3.1 })
 	for range 750 {
 		r.Step(chain.Observation{Loss: loss(0), GradNormSq: 1, BatchSize: 32})
 	}
-	plugintest.Near(t, "the error after four times the samples", r.Number(signals.LossGapError), err/2, 0.1)
+	plugintest.Near(t, "the error after four times the samples", r.Number(signals.LossSlopeError), err/2, 0.1)
 }
 
 func TestRareBatchesCountInAdamsSecondMomentWithoutTheirMetric(t *testing.T) {
@@ -185,6 +185,6 @@ func TestTheEstimatesGoBackWithTheWeights(t *testing.T) {
 	r.Repeat(20, chain.Observation{Loss: o.Loss + 0.1, GradNormSq: 100})
 	r.GoBack(o)
 	r.Step(o)
-	plugintest.Near(t, "the gap", r.Number(signals.LossGap), 2, 0.03)
+	plugintest.Near(t, "the gap", r.Number(signals.LossSlope), 2, 0.03)
 	plugintest.Near(t, "the second moment", r.Number(signals.SecondMoment), 1, 1e-12)
 }

@@ -41,6 +41,6 @@ func (t *trend) add(loss, steps, growth float64) {
 func (t *trend) provide(steps, growth float64, out *chain.Output) {
 	out.Set(signals.LossMean, t.Fast)
 	out.Set(signals.LossSpread, t.Spread/math.Sqrt(growth))
-	out.Set(signals.LossGap, max(0, t.Slow-t.Fast)/logLag)
-	out.Set(signals.LossGapError, math.Sqrt(differenceVariance*t.Variance/growth/steps)/logLag)
+	out.Set(signals.LossSlope, max(0, t.Slow-t.Fast)/logLag)
+	out.Set(signals.LossSlopeError, math.Sqrt(differenceVariance*t.Variance/growth/steps)/logLag)
 }
