@@ -1,12 +1,10 @@
 """Runs estune and its peers in PyTorch on the tasks of `estune bench --export`, and adds the results to its file.
 
-Needs: pip install prodigyopt dadaptation dog-optimizer schedulefree
+Needs: pip install prodigyopt dadaptation dog-optimizer schedulefree prodigy-plus-schedule-free mechanic-pytorch
 """
 
 import argparse
-import importlib
 import json
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,13 +12,13 @@ from typing import Any
 
 import torch
 from peers_network import Network, Task
+from tier.methods import WARM_UP, peer, schedule
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR
+from torch.optim.lr_scheduler import CosineAnnealingLR
 
 import estune.torch
 
-WARM_UP = 0.05
 ADAM_DECAY = 0.01
 MOMENTUM = {"sgd": 0.0, "momentum": 0.9}
 
@@ -35,6 +33,12 @@ class Run:
         self.is_adam = self.optimizer == "adamw"
         self.weights = list(self.network.parameters())
 
+    def own_optimizer(self) -> tuple[Any, dict[str, float]]:
+        """The class and the settings of the baseline's optimizer."""
+        if self.is_adam:
+            return torch.optim.AdamW, {"weight_decay": ADAM_DECAY}
+        return torch.optim.SGD, {"momentum": MOMENTUM[self.optimizer]}
+
     def train(self, optimizer: Optimizer, after_step: Callable[[], object] = lambda: None) -> Network:
         def closure(inputs: Tensor, targets: Tensor) -> Any:
             optimizer.zero_grad()
@@ -48,17 +52,20 @@ class Run:
             after_step()
         return self.network
 
-
-def peer(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(module), name)
+    def train_without_schedule(self, optimizer: Any) -> Network:
+        """Ends on Schedule-Free's averaged weights, with batch norm's statistics to match."""
+        optimizer.train()
+        self.train(optimizer)
+        optimizer.eval()
+        with torch.no_grad():
+            for inputs, _ in self.batches[:50]:
+                self.network(inputs)
+        return self.network
 
 
 def auto_torch(run: Run) -> nn.Module:
-    inner: Optimizer
-    if run.is_adam:
-        inner = torch.optim.AdamW(run.weights, weight_decay=ADAM_DECAY)
-    else:
-        inner = torch.optim.SGD(run.weights, momentum=MOMENTUM[run.optimizer])
+    kind, settings = run.own_optimizer()
+    inner = kind(run.weights, **settings)
     return run.train(
         estune.torch.wrap(inner, total_steps=run.steps, batch_size=run.task.spec["batch"], model=run.network)
     )
@@ -71,16 +78,12 @@ def prodigy(run: Run) -> nn.Module:
 
 
 def d_adaptation(run: Run) -> nn.Module:
-    """A rate of 1 under the schedule that the task would otherwise have."""
+    """A rate of 1 under warm-up and cosine decay."""
     if run.is_adam:
         optimizer = peer("dadaptation", "DAdaptAdam")(run.weights, lr=1.0, weight_decay=ADAM_DECAY, decouple=True)
     else:
         optimizer = peer("dadaptation", "DAdaptSGD")(run.weights, lr=1.0, momentum=MOMENTUM[run.optimizer])
-
-    def factor(step: int) -> float:
-        return min(1, (step + 1) / (WARM_UP * run.steps)) * (1 + math.cos(math.pi * step / run.steps)) / 2
-
-    return run.train(optimizer, LambdaLR(optimizer, factor).step)
+    return run.train(optimizer, schedule(optimizer, run.steps, "cosine").step)
 
 
 def dog(run: Run) -> nn.Module:
@@ -99,13 +102,20 @@ def schedule_free(run: Run, tuned: bool) -> nn.Module:
     if tuned:
         settings["lr"] = run.task.spec["tuned_rate"] * {"sgd": 1, "momentum": 10, "adamw": 3}[run.optimizer]
     optimizer = peer("schedulefree", "AdamWScheduleFree" if run.is_adam else "SGDScheduleFree")(run.weights, **settings)
-    optimizer.train()
-    run.train(optimizer)
-    optimizer.eval()
-    with torch.no_grad():  # Batch norm's statistics must be those of the averaged weights.
-        for inputs, _ in run.batches[:50]:
-            run.network(inputs)
-    return run.network
+    return run.train_without_schedule(optimizer)
+
+
+def prodigy_schedule_free(run: Run) -> nn.Module:
+    """Its defaults, with no schedule. It is a form of Adam on every task."""
+    kind = peer("prodigyplus", "ProdigyPlusScheduleFree")
+    return run.train_without_schedule(kind(run.weights, weight_decay=ADAM_DECAY * run.is_adam))
+
+
+def mechanic(run: Run) -> nn.Module:
+    """The task's own optimizer at a rate of 1, under warm-up and linear decay."""
+    kind, settings = run.own_optimizer()
+    optimizer = peer("mechanic_pytorch", "mechanize")(kind)(run.weights, lr=1.0, **settings)
+    return run.train(optimizer, schedule(optimizer, run.steps, "linear").step)
 
 
 METHODS: dict[str, Callable[[Run], nn.Module]] = {
@@ -115,6 +125,8 @@ METHODS: dict[str, Callable[[Run], nn.Module]] = {
     "dog": dog,
     "schedule-free": partial(schedule_free, tuned=False),
     "schedule-free-tuned": partial(schedule_free, tuned=True),
+    "prodigy-schedule-free": prodigy_schedule_free,
+    "mechanic": mechanic,
 }
 
 

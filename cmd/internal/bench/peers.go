@@ -69,4 +69,5 @@ func (c *contest) addPeers(row *Row) {
 }
 
 // peers are the methods of the PyTorch runner.
-var peers = []string{"auto-torch", "prodigy", "d-adaptation", "dog", "schedule-free", "schedule-free-tuned"}
+var peers = []string{"auto-torch", "prodigy", "d-adaptation", "dog", "schedule-free", "schedule-free-tuned",
+	"prodigy-schedule-free", "mechanic"}
