@@ -51,6 +51,8 @@ type Report[T reduce.Float] struct {
 	OwnStepSize chain.Value
 	// LossScale is the factor by which mixed precision has multiplied the gradients, but not Loss. 0 means 1.
 	LossScale float64
+	// Late has the step follow its chain.Plan, if it has one, as it would in a loop that runs ahead on an accelerator.
+	Late bool
 
 	// Samples holds the gradient of each sample's own loss, for a loop that has them all at once. This is faster than
 	// adding them first. SampleWeights, if set, multiply them.
@@ -158,7 +160,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	defer t.startBatch()
 	o := chain.Observation{
 		Loss: r.Loss, OwnStepSize: r.OwnStepSize, Optimizer: t.options.Optimizer, Budget: t.options.Budget,
-		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, CanGoBack: r.LossAt != nil,
+		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, CanGoBack: r.LossAt != nil, Late: r.Late,
 	}
 	if err := t.check(&r); err != nil {
 		return nil, chain.Decision{}, err

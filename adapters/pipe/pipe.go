@@ -34,6 +34,8 @@ type Options struct {
 	NeedsOwnStepSize bool
 	// Terse cuts a step's reply down to what the loop must act on.
 	Terse bool
+	// Ahead adds the plan for the coming step to the replies.
+	Ahead bool
 	// Log, if there is one, gets the loop's evaluations.
 	Log *zerolog.Logger
 }

@@ -257,3 +257,33 @@ func FuzzLine(f *testing.F) {
 		}
 	})
 }
+
+func TestRepliesHaveTheChainsPlanOnlyOnRequest(t *testing.T) {
+	lines := append(slices.Repeat([]string{strings.Replace(normsLine, "{", `{"late": true, `, 1)}, 300), `{"command": "status"}`)
+	if all := strings.Join(talk(t, newServer(t, pipe.Options{Steps: 1000}), lines...), ""); strings.Contains(all, `"plan"`) {
+		t.Error("a reply has a plan that was not asked for")
+	}
+	var plan *chain.Plan
+	planned := 0
+	for i, line := range talk(t, newServer(t, pipe.Options{Steps: 1000, Terse: true, Ahead: true}), lines...) {
+		var reply struct {
+			StepSize float64 `json:"step_size"`
+			Plan     *chain.Plan
+		}
+		if err := json.Unmarshal([]byte(line), &reply); err != nil {
+			t.Fatal(err)
+		}
+		switch {
+		case i == 300 && !reflect.DeepEqual(reply.Plan, plan):
+			t.Errorf("the status has the plan %+v, and the last step had %+v", reply.Plan, plan)
+		case i < 300 && plan != nil:
+			if planned++; plan.Skips(0.71, 0.05) || !plan.Skips(0.71, 1e3) || reply.StepSize != plan.Rate(0.05, 0) {
+				t.Errorf("under the plan %+v, reply %d is %s", plan, i, line)
+			}
+		}
+		plan = reply.Plan
+	}
+	if planned < 150 {
+		t.Errorf("only %d of 300 steps had a plan", planned)
+	}
+}

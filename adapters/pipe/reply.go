@@ -30,14 +30,33 @@ func (s *Server) replyStep(in *chain.Input) {
 		}
 		e.Interface("events", events)
 	}
-	e.Send()
+	s.withPlan(e).Send()
+}
+
+func (s *Server) withPlan(e *zerolog.Event) *zerolog.Event {
+	plan, ok := s.chain.Plan()
+	if !ok || !s.options.Ahead {
+		return e
+	}
+	fields := number(e.CreateDict(), "step_size", plan.StepSize)
+	if plan.ShrinkAbove > 0 {
+		number(fields, "shrink_above", plan.ShrinkAbove)
+	}
+	if plan.OwnFactor > 0 {
+		number(fields, "own_factor", plan.OwnFactor)
+	}
+	return e.Dict("plan", number(number(fields, "max_loss", plan.MaxLoss), "max_grad_norm_sq", plan.MaxGradNormSq))
+}
+
+func number(e *zerolog.Event, key string, x float64) *zerolog.Event {
+	var digits [32]byte
+	return e.RawJSON(key, strconv.AppendFloat(digits[:0], x, 'g', -1, 64))
 }
 
 // terseFields adds only what a loop must act on.
 func terseFields(e *zerolog.Event, in *chain.Input) {
 	d := &in.Decision
-	var digits [32]byte
-	e.RawJSON("step_size", strconv.AppendFloat(digits[:0], d.StepSize, 'g', -1, 64))
+	number(e, "step_size", d.StepSize)
 	if !d.Skip && d.AsksForBatch() {
 		e.Int("next_batch_size", d.BatchSize)
 	}
@@ -71,7 +90,7 @@ func (s *Server) replyStatus() {
 	if size := s.chain.BatchSize(); size > 0 {
 		e.Int("next_batch_size", size)
 	}
-	e.Strs("measure", s.chain.Measure().Names()).Interface("signals", signals).Send()
+	s.withPlan(e).Strs("measure", s.chain.Measure().Names()).Interface("signals", signals).Send()
 }
 
 // isLogEvent reports whether a note of this name would pass for one of the log's own records.

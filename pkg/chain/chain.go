@@ -38,6 +38,9 @@ type progress struct {
 	Clipping  clipping   `json:"clipping,omitzero"`
 	// Said holds the latest messages of NoteOnce.
 	Said []string `json:"said,omitempty"`
+	// Plan is for the coming step.
+	Plan   Plan   `json:"plan,omitzero"`
+	PutOff putOff `json:"put_off,omitzero"`
 }
 
 // Chain is a set of plugins in working order. It is not safe for concurrent use.
@@ -47,6 +50,8 @@ type Chain struct {
 	Warnings io.Writer
 
 	links    []*link
+	deciders int // The links before the sinks.
+	draft    draft
 	progress progress
 	response *response.Meter
 	notes    []Event
@@ -62,6 +67,9 @@ func New(plugins ...Plugin) (*Chain, error) {
 	}
 	c := &Chain{Warnings: os.Stderr, links: links}
 	for _, l := range links {
+		if l.spec.Role != Sink {
+			c.deciders++
+		}
 		c.progress.Measure |= l.spec.FirstMeasure.withImplied()
 		for _, s := range l.spec.Provides {
 			c.in.Signals.Put(Reading{Signal: s})
@@ -111,9 +119,11 @@ func (c *Chain) Step(o *Observation) (Decision, error) {
 		return Decision{}, err
 	}
 	c.begin(o)
-	for next := 0; next < len(c.links); {
-		next = c.runFrom(next)
+	if !c.takeUp() {
+		c.runLinks(0, c.deciders)
 	}
+	c.lookAhead()
+	c.runLinks(c.deciders, len(c.links))
 	c.finish(&o.Raw)
 	return c.in.Decision, nil
 }
@@ -126,7 +136,8 @@ func (c *Chain) begin(o *Observation) {
 	own := o.OwnStepSize.Or(0)
 	in.Decision = Decision{StepSize: own, WantedStepSize: own}
 	c.settleBatch()
-	o = &in.Observation
+	o, c.draft = &in.Observation, newDraft(in.Decision.BatchSize)
+	o.Late = o.Late && p.Plan != Plan{} // A replay under other settings may have made no plan.
 	if o.NonFinite = !o.isFinite(); !o.NonFinite {
 		c.measureOptimizer(o)
 		p.Clipping.convert(o)
@@ -140,15 +151,21 @@ func (c *Chain) begin(o *Observation) {
 	in.Noise = estimateNoise(o, p.Last)
 }
 
+func (c *Chain) runLinks(next, end int) {
+	for next < end {
+		next = c.runFrom(next, end)
+	}
+}
+
 // runFrom runs the plugins from index i. If one panics, it returns the index to go on from.
-func (c *Chain) runFrom(i int) (next int) {
+func (c *Chain) runFrom(i, end int) (next int) {
 	defer func() {
 		if cause := recover(); cause != nil {
 			c.fail(c.links[i], fmt.Errorf("it panicked: %v", cause))
 			next = i + 1
 		}
 	}()
-	for ; i < len(c.links); i++ {
+	for ; i < end; i++ {
 		if l := c.links[i]; !c.in.Decision.Skip || l.spec.Role == Supervisor || l.spec.Role == Sink {
 			c.run(l)
 		}
@@ -159,6 +176,7 @@ func (c *Chain) runFrom(i int) (next int) {
 func (c *Chain) run(l *link) {
 	if l.failure != nil {
 		c.applyStepSize(l, "the plugin failed, and its last value stays in force")
+		c.draft.add(l.spec.Role, l.stepSize, &Outlook{MaxLoss: Known(MaxMagnitude)})
 		return
 	}
 	c.out.Reset()
@@ -201,6 +219,7 @@ func (c *Chain) apply(l *link, out *Output) {
 	c.askForBatch(l.spec.Name, out)
 	l.stepSize = out.StepSize
 	c.applyStepSize(l, out.Reason)
+	c.draft.add(l.spec.Role, out.StepSize, &out.Outlook)
 	if out.Stop {
 		c.stop(l.spec.Name, out.Reason, true)
 	}

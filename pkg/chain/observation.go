@@ -63,6 +63,8 @@ type Observation struct {
 	CanGoBack bool `json:"can_go_back,omitzero"`
 	// RefusedBatch is a batch size that the loop was asked for and could not fit.
 	RefusedBatch int `json:"refused_batch,omitzero"`
+	// Late says that the loop has carried out this step's Plan already. The weights are still measured as they were before.
+	Late bool `json:"late,omitzero"`
 
 	Raw Raw `json:"raw,omitzero" check:"own"`
 }
@@ -111,7 +113,7 @@ func (o *Observation) sanitize() {
 		return
 	}
 	loss := bounded(o.Loss)
-	*o = Observation{NonFinite: true, BatchSize: o.BatchSize, KeptLoss: o.KeptLoss, CanGoBack: o.CanGoBack}
+	*o = Observation{NonFinite: true, BatchSize: o.BatchSize, KeptLoss: o.KeptLoss, CanGoBack: o.CanGoBack, Late: o.Late}
 	if o.KeptLoss.known {
 		o.Loss = loss
 	}

@@ -1,8 +1,10 @@
 package chain
 
 import (
+	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"slices"
 )
 
@@ -24,6 +26,8 @@ type Output struct {
 	Measure Measure
 	// Events are passed to the sinks.
 	Events []Event
+	// Outlook is for loops that run ahead of the chain.
+	Outlook Outlook
 
 	numbers []numberWrite
 	labels  []labelWrite
@@ -72,7 +76,7 @@ func (o *Output) Readings() iter.Seq[Reading] {
 // Reset empties o and keeps its memory.
 func (o *Output) Reset() {
 	o.StepSize, o.BatchSize, o.Skip, o.Stop, o.Reason, o.Measure = Value{}, 0, false, false, "", 0
-	o.Keep, o.GoBack = false, false
+	o.Keep, o.GoBack, o.Outlook = false, false, Outlook{}
 	o.Events, o.numbers, o.labels = o.Events[:0], o.numbers[:0], o.labels[:0]
 }
 
@@ -91,6 +95,8 @@ func (o *Output) Check(spec *Spec) error {
 		return fmt.Errorf("a %s cannot skip a step", spec.Role)
 	case (o.Keep || o.GoBack) && spec.Role != Supervisor:
 		return fmt.Errorf("a %s cannot keep the weights or go back to them", spec.Role)
+	case math.IsNaN(o.Outlook.MaxLoss.number) || math.IsNaN(o.Outlook.MaxGradNormSq.number):
+		return errors.New("its outlook has a bound that is not a number")
 	case spec.Role == Sink && (o.Stop || o.Measure != 0 || len(o.Events) > 0):
 		return fmt.Errorf("a %s cannot stop the run, ask for measurements or emit events", spec.Role)
 	}

@@ -123,6 +123,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 
 	// A preconditioner damps a spike by itself.
 	if !o.Optimizer.Preconditioned && p.without != partSpike {
+		out.Outlook.ShrinkAbove = spikeRatio * second
 		second = max(second, o.GradNormSq/spikeRatio)
 	}
 	step := min(math.Exp(s.LogAllowance)/second/gain, chain.MaxMagnitude)

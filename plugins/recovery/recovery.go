@@ -107,6 +107,8 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	case s.Suspicion.Strength >= 1:
 		isHelpless = s.inquire(in, out)
 	case in.Decision.Skip:
+	case canGoBack && in.Observation.Late:
+		out.Outlook.Wait = s.isTimeToKeep(in) // The weights that this loss speaks for are gone.
 	case s.isTimeToKeep(in) || !s.HasCopy && canGoBack && s.Suspicion.Strength == 0:
 		s.Watch.settle()
 		s.KeptStep, s.Kept, s.HasCopy, s.HasReturned, out.Keep = in.Step, s.Watch, canGoBack, false, canGoBack

@@ -73,7 +73,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	switch excess, reason := p.judge(norm, loss); {
 	case excess <= 1:
 	case excess <= recurring && s.Skipped:
-		s.InRow = 0
+		s.InRow, out.Outlook = 0, p.outlook()
 		return nil
 	case s.InRow < maxInRow:
 		s.InRow, s.Skipped = s.InRow+1, s.Skipped || excess <= recurring
@@ -87,7 +87,24 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	s.InRow, s.Steps = 0, min(s.Steps+1, minSteps)
 	s.Largest, s.Highest, s.Lowest = max(s.Largest, norm), max(s.Highest, loss), min(s.Lowest, loss)
+	out.Outlook = p.outlook()
 	return nil
+}
+
+// outlook is where judge would have the next step skipped.
+func (p *Plugin) outlook() chain.Outlook {
+	s, factor := &p.State, p.factor
+	if s.Skipped {
+		factor *= recurring
+	}
+	o := chain.Outlook{MaxLoss: chain.Known(chain.MaxMagnitude)}
+	if s.Steps >= minSteps && s.Largest > 0 {
+		o.MaxGradNormSq = chain.Known(factor * s.Largest * factor * s.Largest)
+	}
+	if s.Steps >= minSteps && s.Highest > s.Lowest {
+		o.MaxLoss = chain.Known(s.Highest + factor*(s.Highest-s.Lowest))
+	}
+	return o
 }
 
 // judge returns how many times a step is over the threshold.

@@ -95,3 +95,20 @@ func TestAFactorMustBeAboveOne(t *testing.T) {
 		}
 	}
 }
+
+func TestThePlanSkipsWhatTheScreenWould(t *testing.T) {
+	for _, hasSkipped := range []bool{false, true} {
+		for _, o := range []chain.Observation{norm(199), norm(201), norm(5900), norm(6100), loss(206), loss(208), loss(6000), loss(6010), loss(-1e9)} {
+			r := settled(t, 0)
+			if hasSkipped {
+				r.Step(norm(300))
+			}
+			usual := norm(1)
+			usual.OwnStepSize = chain.Known(1)
+			r.Step(usual)
+			if plan, ok := r.Chain.Plan(); !ok || plan.Skips(o.Loss, o.GradNormSq) != r.Step(o).Skip {
+				t.Errorf("the plan %+v and the screen differ on a loss of %g at ‖g‖² = %g", plan, o.Loss, o.GradNormSq)
+			}
+		}
+	}
+}

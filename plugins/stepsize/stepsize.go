@@ -78,7 +78,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 			out.Emit(chain.EventUnknownLength, "the step cannot decay for the end of the run until its length is known; "+howToState)
 		}
 	}
-	if p.own {
+	if out.Outlook.FollowsOwn = p.own; p.own {
 		out.StepSize, out.Reason = chain.Known(min(o.OwnStepSize.Or(0)*p.factor(in)*p.batchGain(in), chain.MaxMagnitude)), "the loop's own step size"
 		if o.Optimizer.SteadyGain == 0 {
 			keepToTrial(ownTrials*o.Optimizer.TrialStep, out)

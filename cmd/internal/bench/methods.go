@@ -16,6 +16,7 @@ type method = stress.Method
 var methods = []method{
 	{Name: "auto", Mode: recipe.Auto},
 	{Name: "measured", Mode: recipe.Auto, Measured: true},
+	{Name: "ahead", Mode: recipe.Auto, Ahead: true},
 	{Name: "unknown-length", Mode: recipe.Auto, UnknownLength: true, Growth: true},
 	{Name: "growth", Mode: recipe.Auto, Growth: true},
 	{Name: "guard-1", Mode: recipe.Guard, TunedTimes: 1},

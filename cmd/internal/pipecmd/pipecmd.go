@@ -45,6 +45,7 @@ batch and what to measure next. A line that cannot be used is answered {"error":
 	set.StringVar(&f.log, "log", "", "add the run's events to this `file`, for estune report")
 	set.StringVar(&f.config, "config", "", "configuration `file` with the chain and its settings; flags override it")
 	set.BoolVar(&f.options.Terse, "terse", false, "reply to a step with only what the loop must act on")
+	set.BoolVar(&f.options.Ahead, "ahead", false, "add a plan for the next update to the replies, for a loop that does not wait")
 	set.BoolVar(&f.quiet, "quiet", false, "leave warnings to the replies, and off standard error")
 	return cmd
 }

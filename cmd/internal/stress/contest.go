@@ -20,6 +20,8 @@ type Method struct {
 	UnknownLength, Growth bool
 	// Measured leaves SGD and Adam undescribed, as all other optimizers are.
 	Measured bool
+	// Ahead decides ordinary steps before their gradients are known.
+	Ahead bool
 }
 
 // Contest trains tasks under a sweep, under Prodigy and under each of its methods.

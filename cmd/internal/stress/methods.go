@@ -66,7 +66,7 @@ func (j *job) trainTuned(m Method, options recipe.Options, own rates) (figure fl
 	tuner.Chain().Warnings = nil
 	defer func() { err = errors.Join(err, tuner.Chain().Err(), tuner.Close()) }()
 	report := loop.Report[float32]{
-		Weights: j.weights, Grad: j.grad, State: [][]float32{o.first, o.second, o.steps},
+		Weights: j.weights, Grad: j.grad, State: [][]float32{o.first, o.second, o.steps}, Late: m.Ahead,
 		GradientAt: func(grad, weights []float32) error { j.evaluate(grad, weights); return nil },
 		LossAt:     func(weights []float32) (float64, error) { return j.evaluate(nil, weights), nil },
 	}

@@ -684,6 +684,7 @@ type Observation struct {
 	RefusedBatch     int64                  `protobuf:"varint,17,opt,name=refused_batch,json=refusedBatch,proto3" json:"refused_batch,omitempty"`
 	KeptLoss         *float64               `protobuf:"fixed64,18,opt,name=kept_loss,json=keptLoss,proto3,oneof" json:"kept_loss,omitempty"`
 	CanGoBack        bool                   `protobuf:"varint,19,opt,name=can_go_back,json=canGoBack,proto3" json:"can_go_back,omitempty"`
+	Late             bool                   `protobuf:"varint,20,opt,name=late,proto3" json:"late,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -847,6 +848,13 @@ func (x *Observation) GetKeptLoss() float64 {
 func (x *Observation) GetCanGoBack() bool {
 	if x != nil {
 		return x.CanGoBack
+	}
+	return false
+}
+
+func (x *Observation) GetLate() bool {
+	if x != nil {
+		return x.Late
 	}
 	return false
 }
@@ -1298,9 +1306,10 @@ type Output struct {
 	Events    []*Event               `protobuf:"bytes,7,rep,name=events,proto3" json:"events,omitempty"`
 	Signals   []*Reading             `protobuf:"bytes,8,rep,name=signals,proto3" json:"signals,omitempty"`
 	// Why the step failed. The plugin gets no more steps.
-	Error         *string `protobuf:"bytes,9,opt,name=error,proto3,oneof" json:"error,omitempty"`
-	Keep          bool    `protobuf:"varint,10,opt,name=keep,proto3" json:"keep,omitempty"`
-	GoBack        bool    `protobuf:"varint,11,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
+	Error         *string  `protobuf:"bytes,9,opt,name=error,proto3,oneof" json:"error,omitempty"`
+	Keep          bool     `protobuf:"varint,10,opt,name=keep,proto3" json:"keep,omitempty"`
+	GoBack        bool     `protobuf:"varint,11,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
+	Outlook       *Outlook `protobuf:"bytes,12,opt,name=outlook,proto3" json:"outlook,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1412,6 +1421,89 @@ func (x *Output) GetGoBack() bool {
 	return false
 }
 
+func (x *Output) GetOutlook() *Outlook {
+	if x != nil {
+		return x.Outlook
+	}
+	return nil
+}
+
+type Outlook struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Wait          bool                   `protobuf:"varint,1,opt,name=wait,proto3" json:"wait,omitempty"`
+	MaxLoss       *float64               `protobuf:"fixed64,2,opt,name=max_loss,json=maxLoss,proto3,oneof" json:"max_loss,omitempty"`
+	MaxGradNormSq *float64               `protobuf:"fixed64,3,opt,name=max_grad_norm_sq,json=maxGradNormSq,proto3,oneof" json:"max_grad_norm_sq,omitempty"`
+	FollowsOwn    bool                   `protobuf:"varint,4,opt,name=follows_own,json=followsOwn,proto3" json:"follows_own,omitempty"`
+	ShrinkAbove   float64                `protobuf:"fixed64,5,opt,name=shrink_above,json=shrinkAbove,proto3" json:"shrink_above,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Outlook) Reset() {
+	*x = Outlook{}
+	mi := &file_plugin_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Outlook) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Outlook) ProtoMessage() {}
+
+func (x *Outlook) ProtoReflect() protoreflect.Message {
+	mi := &file_plugin_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Outlook.ProtoReflect.Descriptor instead.
+func (*Outlook) Descriptor() ([]byte, []int) {
+	return file_plugin_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Outlook) GetWait() bool {
+	if x != nil {
+		return x.Wait
+	}
+	return false
+}
+
+func (x *Outlook) GetMaxLoss() float64 {
+	if x != nil && x.MaxLoss != nil {
+		return *x.MaxLoss
+	}
+	return 0
+}
+
+func (x *Outlook) GetMaxGradNormSq() float64 {
+	if x != nil && x.MaxGradNormSq != nil {
+		return *x.MaxGradNormSq
+	}
+	return 0
+}
+
+func (x *Outlook) GetFollowsOwn() bool {
+	if x != nil {
+		return x.FollowsOwn
+	}
+	return false
+}
+
+func (x *Outlook) GetShrinkAbove() float64 {
+	if x != nil {
+		return x.ShrinkAbove
+	}
+	return 0
+}
+
 type StateChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// 1 MiB at most.
@@ -1424,7 +1516,7 @@ type StateChunk struct {
 
 func (x *StateChunk) Reset() {
 	*x = StateChunk{}
-	mi := &file_plugin_proto_msgTypes[16]
+	mi := &file_plugin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1436,7 +1528,7 @@ func (x *StateChunk) String() string {
 func (*StateChunk) ProtoMessage() {}
 
 func (x *StateChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_plugin_proto_msgTypes[16]
+	mi := &file_plugin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1449,7 +1541,7 @@ func (x *StateChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StateChunk.ProtoReflect.Descriptor instead.
 func (*StateChunk) Descriptor() ([]byte, []int) {
-	return file_plugin_proto_rawDescGZIP(), []int{16}
+	return file_plugin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *StateChunk) GetData() []byte {
@@ -1511,7 +1603,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05noise\x18\x05 \x01(\v2\x1d.estune.plugin.v1.NoiseSampleR\x05noise\x123\n" +
 	"\asignals\x18\x06 \x03(\v2\x19.estune.plugin.v1.ReadingR\asignals\x126\n" +
 	"\bdecision\x18\a \x01(\v2\x1a.estune.plugin.v1.DecisionR\bdecision\x12/\n" +
-	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\"\xbe\x06\n" +
+	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\"\xd2\x06\n" +
 	"\vObservation\x12\x12\n" +
 	"\x04loss\x18\x01 \x01(\x01R\x04loss\x12\x1d\n" +
 	"\n" +
@@ -1540,7 +1632,8 @@ const file_plugin_proto_rawDesc = "" +
 	"fixedBatch\x12#\n" +
 	"\rrefused_batch\x18\x11 \x01(\x03R\frefusedBatch\x12 \n" +
 	"\tkept_loss\x18\x12 \x01(\x01H\x06R\bkeptLoss\x88\x01\x01\x12\x1e\n" +
-	"\vcan_go_back\x18\x13 \x01(\bR\tcanGoBackB\x16\n" +
+	"\vcan_go_back\x18\x13 \x01(\bR\tcanGoBack\x12\x12\n" +
+	"\x04late\x18\x14 \x01(\bR\x04lateB\x16\n" +
 	"\x14_metric_grad_norm_sqB\x0f\n" +
 	"\r_part_norm_sqB\x10\n" +
 	"\x0e_grad_varianceB\x0e\n" +
@@ -1595,7 +1688,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05Event\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06plugin\x18\x02 \x01(\tR\x06plugin\x12\x18\n" +
-	"\amessage\x18\x03 \x01(\tR\amessage\"\xe9\x02\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\"\x9e\x03\n" +
 	"\x06Output\x12 \n" +
 	"\tstep_size\x18\x01 \x01(\x01H\x00R\bstepSize\x88\x01\x01\x12\x1d\n" +
 	"\n" +
@@ -1609,10 +1702,20 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05error\x18\t \x01(\tH\x01R\x05error\x88\x01\x01\x12\x12\n" +
 	"\x04keep\x18\n" +
 	" \x01(\bR\x04keep\x12\x17\n" +
-	"\ago_back\x18\v \x01(\bR\x06goBackB\f\n" +
+	"\ago_back\x18\v \x01(\bR\x06goBack\x123\n" +
+	"\aoutlook\x18\f \x01(\v2\x19.estune.plugin.v1.OutlookR\aoutlookB\f\n" +
 	"\n" +
 	"_step_sizeB\b\n" +
-	"\x06_error\":\n" +
+	"\x06_error\"\xd1\x01\n" +
+	"\aOutlook\x12\x12\n" +
+	"\x04wait\x18\x01 \x01(\bR\x04wait\x12\x1e\n" +
+	"\bmax_loss\x18\x02 \x01(\x01H\x00R\amaxLoss\x88\x01\x01\x12,\n" +
+	"\x10max_grad_norm_sq\x18\x03 \x01(\x01H\x01R\rmaxGradNormSq\x88\x01\x01\x12\x1f\n" +
+	"\vfollows_own\x18\x04 \x01(\bR\n" +
+	"followsOwn\x12!\n" +
+	"\fshrink_above\x18\x05 \x01(\x01R\vshrinkAboveB\v\n" +
+	"\t_max_lossB\x13\n" +
+	"\x11_max_grad_norm_sq\":\n" +
 	"\n" +
 	"StateChunk\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12\x18\n" +
@@ -1647,7 +1750,7 @@ func file_plugin_proto_rawDescGZIP() []byte {
 }
 
 var file_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_plugin_proto_goTypes = []any{
 	(Measure)(0),        // 0: estune.plugin.v1.Measure
 	(*Empty)(nil),       // 1: estune.plugin.v1.Empty
@@ -1666,7 +1769,8 @@ var file_plugin_proto_goTypes = []any{
 	(*Decision)(nil),    // 14: estune.plugin.v1.Decision
 	(*Event)(nil),       // 15: estune.plugin.v1.Event
 	(*Output)(nil),      // 16: estune.plugin.v1.Output
-	(*StateChunk)(nil),  // 17: estune.plugin.v1.StateChunk
+	(*Outlook)(nil),     // 17: estune.plugin.v1.Outlook
+	(*StateChunk)(nil),  // 18: estune.plugin.v1.StateChunk
 }
 var file_plugin_proto_depIdxs = []int32{
 	3,  // 0: estune.plugin.v1.Description.settings:type_name -> estune.plugin.v1.Setting
@@ -1683,23 +1787,24 @@ var file_plugin_proto_depIdxs = []int32{
 	12, // 11: estune.plugin.v1.Observation.optimizer:type_name -> estune.plugin.v1.Optimizer
 	15, // 12: estune.plugin.v1.Output.events:type_name -> estune.plugin.v1.Event
 	7,  // 13: estune.plugin.v1.Output.signals:type_name -> estune.plugin.v1.Reading
-	1,  // 14: estune.plugin.v1.Plugin.Describe:input_type -> estune.plugin.v1.Empty
-	4,  // 15: estune.plugin.v1.Plugin.Configure:input_type -> estune.plugin.v1.Settings
-	8,  // 16: estune.plugin.v1.Plugin.Steps:input_type -> estune.plugin.v1.StepRequest
-	1,  // 17: estune.plugin.v1.Plugin.Save:input_type -> estune.plugin.v1.Empty
-	17, // 18: estune.plugin.v1.Plugin.Restore:input_type -> estune.plugin.v1.StateChunk
-	1,  // 19: estune.plugin.v1.Plugin.Close:input_type -> estune.plugin.v1.Empty
-	2,  // 20: estune.plugin.v1.Plugin.Describe:output_type -> estune.plugin.v1.Description
-	5,  // 21: estune.plugin.v1.Plugin.Configure:output_type -> estune.plugin.v1.Spec
-	16, // 22: estune.plugin.v1.Plugin.Steps:output_type -> estune.plugin.v1.Output
-	17, // 23: estune.plugin.v1.Plugin.Save:output_type -> estune.plugin.v1.StateChunk
-	1,  // 24: estune.plugin.v1.Plugin.Restore:output_type -> estune.plugin.v1.Empty
-	1,  // 25: estune.plugin.v1.Plugin.Close:output_type -> estune.plugin.v1.Empty
-	20, // [20:26] is the sub-list for method output_type
-	14, // [14:20] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	17, // 14: estune.plugin.v1.Output.outlook:type_name -> estune.plugin.v1.Outlook
+	1,  // 15: estune.plugin.v1.Plugin.Describe:input_type -> estune.plugin.v1.Empty
+	4,  // 16: estune.plugin.v1.Plugin.Configure:input_type -> estune.plugin.v1.Settings
+	8,  // 17: estune.plugin.v1.Plugin.Steps:input_type -> estune.plugin.v1.StepRequest
+	1,  // 18: estune.plugin.v1.Plugin.Save:input_type -> estune.plugin.v1.Empty
+	18, // 19: estune.plugin.v1.Plugin.Restore:input_type -> estune.plugin.v1.StateChunk
+	1,  // 20: estune.plugin.v1.Plugin.Close:input_type -> estune.plugin.v1.Empty
+	2,  // 21: estune.plugin.v1.Plugin.Describe:output_type -> estune.plugin.v1.Description
+	5,  // 22: estune.plugin.v1.Plugin.Configure:output_type -> estune.plugin.v1.Spec
+	16, // 23: estune.plugin.v1.Plugin.Steps:output_type -> estune.plugin.v1.Output
+	18, // 24: estune.plugin.v1.Plugin.Save:output_type -> estune.plugin.v1.StateChunk
+	1,  // 25: estune.plugin.v1.Plugin.Restore:output_type -> estune.plugin.v1.Empty
+	1,  // 26: estune.plugin.v1.Plugin.Close:output_type -> estune.plugin.v1.Empty
+	21, // [21:27] is the sub-list for method output_type
+	15, // [15:21] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_plugin_proto_init() }
@@ -1711,13 +1816,14 @@ func file_plugin_proto_init() {
 	file_plugin_proto_msgTypes[9].OneofWrappers = []any{}
 	file_plugin_proto_msgTypes[10].OneofWrappers = []any{}
 	file_plugin_proto_msgTypes[15].OneofWrappers = []any{}
+	file_plugin_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_plugin_proto_rawDesc), len(file_plugin_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

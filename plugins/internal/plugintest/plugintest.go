@@ -60,6 +60,7 @@ func New(t *testing.T, p chain.Plugin, others ...chain.Plugin) *Rig {
 	r := &Rig{Given: Signals{}, Events: map[string]int{}, t: t}
 	read := slices.Concat(p.Spec().Needs, p.Spec().Uses)
 	provider := Func{Role: chain.Screen, Provides: read, Do: func(_ *chain.Input, out *chain.Output) {
+		out.Outlook.MaxLoss = chain.Known(chain.MaxMagnitude)
 		for _, s := range read {
 			if x, ok := r.Given[s.(chain.Number)]; ok {
 				out.Set(s.(chain.Number), x)

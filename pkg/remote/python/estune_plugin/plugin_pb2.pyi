@@ -97,7 +97,7 @@ class NoiseSample(_message.Message):
     def __init__(self, parts: _Optional[int] = ..., loss: _Optional[float] = ..., full_grad_norm_sq: _Optional[float] = ..., noise: _Optional[float] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ["batch_size", "budget", "can_go_back", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "kept_loss", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
+    __slots__ = ["batch_size", "budget", "can_go_back", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "kept_loss", "late", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     CAN_GO_BACK_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class Observation(_message.Message):
     GRAD_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     GRAD_VARIANCE_FIELD_NUMBER: _ClassVar[int]
     KEPT_LOSS_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     METRIC_GRAD_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     NON_FINITE_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +126,7 @@ class Observation(_message.Message):
     grad_norm_sq: float
     grad_variance: float
     kept_loss: float
+    late: bool
     loss: float
     metric_grad_norm_sq: float
     non_finite: bool
@@ -136,7 +138,7 @@ class Observation(_message.Message):
     probe: Probe
     refused_batch: int
     weight_norm_sq: float
-    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ...) -> None: ...
+    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ..., late: bool = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ["alternating_gain", "dampening", "measured", "momentum", "nesterov", "preconditioned", "steady_gain", "trial_step"]
@@ -158,14 +160,29 @@ class Optimizer(_message.Message):
     trial_step: float
     def __init__(self, momentum: _Optional[float] = ..., dampening: _Optional[float] = ..., nesterov: bool = ..., preconditioned: bool = ..., measured: bool = ..., steady_gain: _Optional[float] = ..., alternating_gain: _Optional[float] = ..., trial_step: _Optional[float] = ...) -> None: ...
 
+class Outlook(_message.Message):
+    __slots__ = ["follows_own", "max_grad_norm_sq", "max_loss", "shrink_above", "wait"]
+    FOLLOWS_OWN_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRAD_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
+    MAX_LOSS_FIELD_NUMBER: _ClassVar[int]
+    SHRINK_ABOVE_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    follows_own: bool
+    max_grad_norm_sq: float
+    max_loss: float
+    shrink_above: float
+    wait: bool
+    def __init__(self, wait: bool = ..., max_loss: _Optional[float] = ..., max_grad_norm_sq: _Optional[float] = ..., follows_own: bool = ..., shrink_above: _Optional[float] = ...) -> None: ...
+
 class Output(_message.Message):
-    __slots__ = ["batch_size", "error", "events", "go_back", "keep", "measure", "reason", "signals", "skip", "step_size", "stop"]
+    __slots__ = ["batch_size", "error", "events", "go_back", "keep", "measure", "outlook", "reason", "signals", "skip", "step_size", "stop"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     GO_BACK_FIELD_NUMBER: _ClassVar[int]
     KEEP_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
+    OUTLOOK_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     SIGNALS_FIELD_NUMBER: _ClassVar[int]
     SKIP_FIELD_NUMBER: _ClassVar[int]
@@ -177,12 +194,13 @@ class Output(_message.Message):
     go_back: bool
     keep: bool
     measure: int
+    outlook: Outlook
     reason: str
     signals: _containers.RepeatedCompositeFieldContainer[Reading]
     skip: bool
     step_size: float
     stop: bool
-    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ..., keep: bool = ..., go_back: bool = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ["cross", "curvature", "difference_sq", "step_norm_sq"]
