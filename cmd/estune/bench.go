@@ -58,12 +58,13 @@ func newBenchCommand() *cobra.Command {
 	flags.BoolVar(&options.SkipHeldOut, "skip-held-out", false, "leave out the tasks that are set aside, while working on a rule")
 	flags.StringVar(&configFile, "config", "", "configuration `file` for estune's runs, to try other settings or plugins")
 	flags.IntVar(&options.Seeds, "seeds", 3, "runs of each setting")
+	flags.Float64Var(&options.Length, "length", 1, "multiplies the steps of each task, and of its sweep")
 	flags.StringVar(&options.Dir, "out", "runs/bench", "folder of results; the sweeps that it has are not run again")
 	flags.BoolVar(&options.Logs, "logs", false, "write the log of each of estune's runs")
 	flags.BoolVar(&options.Export, "export", false, "write the tasks for the PyTorch runner of the peers")
 	flags.IntVar(&generated, "generated", 0, "in place of the tasks, run this many that are drawn at random, and count the ruined runs")
 	flags.Uint64Var(&firstSeed, "first-seed", 1_000_000, "the first seed of the generated tasks; work on a rule with lower ones")
-	for _, other := range []string{"tasks", "seeds", "logs", "export"} {
+	for _, other := range []string{"tasks", "seeds", "length", "logs", "export"} {
 		cmd.MarkFlagsMutuallyExclusive("generated", other)
 	}
 	return cmd

@@ -30,6 +30,8 @@ type Options struct {
 	// SkipHeldOut leaves out the tasks that are set aside, for work on a rule.
 	SkipHeldOut bool
 	Seeds       int
+	// Length, if it is set, multiplies each task's steps, for the sweep too.
+	Length float64
 	// Recipe describes a new chain for one of estune's runs.
 	Recipe func(recipe.Mode) (recipe.Options, error)
 	// Dir holds results.jsonl. The sweeps that it has are not run again.
@@ -40,6 +42,8 @@ type Options struct {
 	Export   bool
 	Progress io.Writer
 }
+
+const maxLength = 100
 
 func (o *Options) checkOptimizer() error {
 	if o.Optimizer != "" && !isOther(o.Optimizer) {
@@ -59,10 +63,14 @@ func Run(ctx context.Context, o Options) (table *Table, err error) {
 	if o.Seeds < 1 {
 		return nil, fmt.Errorf("the number of seeds is %d; it must be at least 1", o.Seeds)
 	}
+	if !(o.Length >= 0 && o.Length <= maxLength) {
+		return nil, fmt.Errorf("the length is %g; it must be above 0 and at most %d", o.Length, maxLength)
+	}
 	chosenTasks := slices.DeleteFunc(slices.Clone(tasks), func(t task) bool {
 		return t.HeldOut && o.SkipHeldOut || !slices.Contains(chosenNames, t.Name) || o.Optimizer != "" && isOther(t.Optimizer)
 	})
 	for i := range chosenTasks {
+		chosenTasks[i] = *chosenTasks[i].cutTo(cmp.Or(o.Length, 1))
 		chosenTasks[i].Optimizer = cmp.Or(o.Optimizer, chosenTasks[i].Optimizer)
 	}
 	if err := os.MkdirAll(o.Dir, 0o755); err != nil {
@@ -90,8 +98,8 @@ func Run(ctx context.Context, o Options) (table *Table, err error) {
 	if err := group.Wait(); err != nil {
 		return nil, err
 	}
-	kinds := stress.Contest{Methods: chosenMethods, Recipe: o.Recipe, Optimizer: o.Optimizer}
-	table.kinds.methods = chosenMethods
+	table.kinds.methods = ofFullLength(chosenMethods)
+	kinds := stress.Contest{Methods: table.kinds.methods, Recipe: o.Recipe, Optimizer: o.Optimizer}
 	table.kinds.outcomes, err = kinds.Hold(ctx, stress.OfKinds(chosenNames, o.Seeds))
 	return table, err
 }

@@ -71,10 +71,11 @@ func TestEveryTaskBuildsAndItsLossFalls(t *testing.T) {
 			if err := c.prepare(sources); err != nil {
 				t.Fatal(task.Name, err)
 			}
-			if r.Rate = 1e-9; steps > 1 {
-				r.Rate = 0.01
+			own := rates{peak: 1e-9}
+			if steps > 1 {
+				own.peak = 0.01
 			}
-			if err := c.run(method{Name: sweep}, &r); err != nil {
+			if err := c.run(method{Name: cosineSweep}, own, &r); err != nil {
 				t.Fatal(task.Name, err)
 			}
 			c.backend.Finalize()

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"math"
 	"os"
 	"path/filepath"
 
@@ -36,11 +35,13 @@ func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Ro
 	}
 	defer c.backend.Finalize()
 	row = Row{Task: c.task.Name, Optimizer: c.task.Optimizer, HeldOut: c.task.HeldOut, Methods: map[string]Score{}}
-	if row.Rate, row.Best, err = c.sweep(ctx); err != nil {
+	var best rates
+	if best, row.Best, err = c.sweep(ctx); err != nil {
 		return row, err
 	}
+	row.Rate, row.IsLinear = best.peak, best.isLinear
 	for _, m := range chosen {
-		if row.Methods[m.Name], err = c.runSeeds(ctx, m, m.TunedTimes*row.Rate); err != nil {
+		if row.Methods[m.Name], err = c.runSeeds(ctx, m, rates{m.TunedTimes * best.peak, best.isLinear}); err != nil {
 			return row, err
 		}
 	}
@@ -90,44 +91,18 @@ func (c *contest) newTrial(seed uint64) (t *trial, err error) {
 	return t, err
 }
 
-// sweepMargin is how many rates on each side of the best must have been tried.
-const sweepMargin = 2
-
-// sweep widens a grid of rates, a factor of 2 apart, until the best is well inside it.
-func (c *contest) sweep(ctx context.Context) (rate float64, best Score, err error) {
-	scores := map[int]Score{}
-	centre := map[string]int{sgd: -2, momentum: -4, adamW: -6, rmsProp: -7, lion: -9, muon: -6}[c.task.Optimizer]
-	for moved := true; moved; {
-		moved = false
-		for _, power := range []int{centre, centre - 1, centre + 1, centre - sweepMargin, centre + sweepMargin} {
-			if _, tried := scores[power]; !tried {
-				if scores[power], err = c.runSeeds(ctx, method{Name: sweep}, math.Exp2(float64(power))); err != nil {
-					return 0, best, err
-				}
-			}
-			if scores[power].Loss < scores[centre].Loss {
-				centre, moved = power, true
-			}
-		}
-	}
-	if scores[centre].Diverged > 0 {
-		return 0, best, errors.New("every rate of the sweep diverged")
-	}
-	return math.Exp2(float64(centre)), scores[centre], nil
-}
-
-func (c *contest) runSeeds(ctx context.Context, m method, rate float64) (Score, error) {
+func (c *contest) runSeeds(ctx context.Context, m method, own rates) (Score, error) {
 	runs := make([]Result, c.options.Seeds)
 	for seed := range runs {
 		if err := ctx.Err(); err != nil {
 			return Score{}, err
 		}
-		run := Result{Task: c.task.Name, Fingerprint: c.fingerprint, Method: m.Name, Rate: rate, Seed: uint64(seed)}
-		if known, ok := c.ledger.find(run); ok && m.Name == sweep {
+		run := Result{Task: c.task.Name, Fingerprint: c.fingerprint, Method: m.Name, Rate: own.peak, Seed: uint64(seed)}
+		if known, ok := c.ledger.find(run); ok && isSweep(m) {
 			runs[seed] = known
 			continue
 		}
-		err := c.run(m, &run)
+		err := c.run(m, own, &run)
 		if run.Diverged = errors.Is(err, errDiverged); err == nil || run.Diverged {
 			err = c.ledger.add(run)
 		}
@@ -139,14 +114,17 @@ func (c *contest) runSeeds(ctx context.Context, m method, rate float64) (Score, 
 	return scoreOf(runs), nil
 }
 
-func (c *contest) run(m method, r *Result) error {
+func (c *contest) run(m method, own rates, r *Result) error {
 	t, err := c.newTrial(r.Seed)
 	if err != nil {
 		return err
 	}
 	defer t.store.Finalize()
-	if m.Name == sweep {
-		r.Updates, err = c.task.Steps, t.trainPlain(r.Rate)
+	if m.Share > 0 {
+		t.task = c.task.cutTo(m.Share)
+	}
+	if t.rates = own; isSweep(m) {
+		r.Updates, err = c.task.Steps, t.trainPlain()
 	} else {
 		err = c.runTuned(t, m, r)
 	}
@@ -162,7 +140,7 @@ func (c *contest) runTuned(t *trial, m method, r *Result) (err error) {
 		return err
 	}
 	if !m.UnknownLength {
-		options.Budget = int64(c.task.Steps * c.task.Batch)
+		options.Budget = int64(t.task.Steps * t.task.Batch)
 	}
 	if c.options.Logs {
 		file, createErr := c.create("logs", fmt.Sprintf("%s.%s.%d.jsonl", r.Task, r.Method, r.Seed))

@@ -8,9 +8,6 @@ import (
 	"github.com/estune/estune/cmd/internal/stress"
 )
 
-// sweep is the method name of the baseline's runs.
-const sweep = "sweep"
-
 type method = stress.Method
 
 var methods = []method{
@@ -19,10 +16,17 @@ var methods = []method{
 	{Name: "ahead", Mode: recipe.Auto, Ahead: true},
 	{Name: "unknown-length", Mode: recipe.Auto, UnknownLength: true, Growth: true},
 	{Name: "growth", Mode: recipe.Auto, Growth: true},
+	{Name: "half-steps", Mode: recipe.Auto, Share: 0.5},
+	{Name: "three-quarter-steps", Mode: recipe.Auto, Share: 0.75},
 	{Name: "guard-1", Mode: recipe.Guard, TunedTimes: 1},
 	{Name: "guard-10", Mode: recipe.Guard, TunedTimes: 10},
 	{Name: "guard-100", Mode: recipe.Guard, TunedTimes: 100},
 	{Name: "guard-1000", Mode: recipe.Guard, TunedTimes: 1000},
+}
+
+// ofFullLength leaves out the methods that are given fewer steps, which would count as ruined for that alone.
+func ofFullLength(chosen []method) []method {
+	return slices.DeleteFunc(slices.Clone(chosen), func(m method) bool { return m.Share > 0 })
 }
 
 // Methods lists the ways in which estune is run.

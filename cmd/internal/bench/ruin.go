@@ -26,6 +26,9 @@ func RunGenerated(ctx context.Context, o Options, firstSeed uint64, count int, w
 	if count < 1 {
 		return fmt.Errorf("the number of generated tasks is %d; it must be at least 1", count)
 	}
+	if chosen = ofFullLength(chosen); len(chosen) == 0 {
+		return errors.New("the generated tasks need a method that runs for their whole length")
+	}
 	contest := stress.Contest{Methods: chosen, Recipe: o.Recipe, Optimizer: o.Optimizer}
 	t := ruinTable{methods: chosen}
 	if t.outcomes, err = contest.HoldGenerated(ctx, firstSeed, count); err != nil {

@@ -15,23 +15,14 @@ import (
 
 	estune "github.com/estune/estune/adapters/gomlx"
 	"github.com/estune/estune/pkg/chain"
-	"github.com/estune/estune/pkg/schedule"
 )
-
-// warmUpShare of a swept run is a linear warm-up.
-const warmUpShare = 0.05
-
-// sweptRate is the baseline's rate at a step: warm-up times cosine.
-func sweptRate(peak float64, step, steps int) float64 {
-	warmUp := min(1, float64(step+1)/(warmUpShare*float64(steps)))
-	return peak * warmUp * schedule.Cosine.Factor(float64(step), float64(steps), 0)
-}
 
 // trial is one training run of a task.
 type trial struct {
 	task    *task
 	problem *problem
 	seed    uint64
+	rates   rates
 	backend compute.Backend
 	store   *model.Store
 }
@@ -47,12 +38,12 @@ func (t *trial) loss(labels, outputs []*graph.Node) *graph.Node {
 // errDiverged ends a run whose loss is no longer finite.
 var errDiverged = errors.New("the run diverged")
 
-// feed passes the run's batches to step. With a peak rate it also sets the optimizer's own rate.
-func (t *trial) feed(peak float64, step func(train.Batch) ([]*tensors.Tensor, error)) error {
+// feed passes the run's batches to step. If the trial has rates it also sets the optimizer's own rate.
+func (t *trial) feed(step func(train.Batch) ([]*tensors.Tensor, error)) error {
 	order := t.problem.Train.order(t.task.Steps*t.task.Batch, t.seed)
 	for k := range t.task.Steps {
-		if peak > 0 {
-			rate := tensors.FromScalar(float32(sweptRate(peak, k, t.task.Steps)))
+		if t.rates.peak > 0 {
+			rate := tensors.FromScalar(float32(t.rates.at(k, t.task.Steps)))
 			if err := optimizer.LearningRateVar(t.store.RootScope(), dtypes.Float32, 0).SetValue(rate); err != nil {
 				return err
 			}
@@ -73,10 +64,10 @@ func (t *trial) feed(peak float64, step func(train.Batch) ([]*tensors.Tensor, er
 }
 
 // trainPlain trains with gomlx alone, so that the baseline owes nothing to estune.
-func (t *trial) trainPlain(peak float64) error {
+func (t *trial) trainPlain() error {
 	trainer := train.NewTrainer(t.backend, t.store, t.model, t.loss, newOptimizer(t.task.Optimizer), nil, nil)
 	defer trainer.ResetComputationGraphs()
-	return t.feed(peak, trainer.TrainStep)
+	return t.feed(trainer.TrainStep)
 }
 
 // trainTuned trains through the drop-in, and counts its updates in r.
@@ -91,7 +82,7 @@ func (t *trial) trainTuned(m method, options estune.Options, r *Result) error {
 	}
 	trainer.Chain().Warnings = nil
 	defer trainer.ResetComputationGraphs()
-	err := t.feed(r.Rate, trainer.TrainStep)
+	err := t.feed(trainer.TrainStep)
 	if err == nil {
 		err = trainer.Flush()
 	}
@@ -160,8 +151,8 @@ func (t *trial) weights() (*model.Store, error) {
 // pretrain replaces the trial's weights with ones trained on another problem.
 func (t *trial) pretrain(source *problem) (err error) {
 	recipe := task{Layers: t.task.Layers, Loss: t.task.Loss, Optimizer: adamW, Batch: 64, Steps: 600}
-	earlier := trial{task: &recipe, problem: source, seed: t.seed, backend: t.backend, store: t.store}
-	if err := earlier.trainPlain(0.01); err != nil {
+	earlier := trial{task: &recipe, problem: source, seed: t.seed, rates: rates{peak: 0.01}, backend: t.backend, store: t.store}
+	if err := earlier.trainPlain(); err != nil {
 		return err
 	}
 	t.store, err = earlier.weights()

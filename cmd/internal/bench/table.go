@@ -34,10 +34,11 @@ func scoreOf(runs []Result) Score {
 type Row struct {
 	Task, Optimizer string
 	HeldOut         bool
-	// Rate is the sweep's best, and Best its score.
-	Rate    float64
-	Best    Score
-	Methods map[string]Score
+	// Rate is the sweep's best, IsLinear its decay, and Best its score.
+	Rate     float64
+	IsLinear bool
+	Best     Score
+	Methods  map[string]Score
 }
 
 // Ratio is a method's loss over the sweep's best.
@@ -77,6 +78,9 @@ func (t *Table) tables() (byTask, summary [][]string) {
 	byTask = [][]string{append([]string{"Task", "Optimizer", "Best rate", "Its loss"}, t.methods()...)}
 	for _, r := range t.Rows {
 		line := []string{r.Task, r.Optimizer, fmt.Sprintf("2^%g", math.Log2(r.Rate)), fmt.Sprintf("%.4g", r.Best.Loss)}
+		if r.IsLinear {
+			line[2] += ", linear"
+		}
 		if r.HeldOut {
 			line[0] += " (held out)"
 		}

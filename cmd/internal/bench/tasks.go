@@ -20,6 +20,12 @@ type task struct {
 	pretraining func(*sources) (*problem, error)
 }
 
+// cutTo is the task with a share of its steps.
+func (t task) cutTo(share float64) *task {
+	t.Steps = max(1, int(share*float64(t.Steps)))
+	return &t
+}
+
 var (
 	mlp     = []layer{flatten, dense(64), relu, dense(10)}
 	charMLP = []layer{embedding(alphabet, 12), flatten, dense(64), tanh, dense(alphabet)}

@@ -22,6 +22,8 @@ type Method struct {
 	Measured bool
 	// Ahead decides ordinary steps before their gradients are known.
 	Ahead bool
+	// Share, if it is set, is how much of the baseline's steps the run gets. The generated tasks do not use it.
+	Share float64
 }
 
 // Contest trains tasks under a sweep, under Prodigy and under each of its methods.
