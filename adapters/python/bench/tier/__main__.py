@@ -5,6 +5,7 @@ For peers that the ledger lacks: pip install prodigyopt prodigy-plus-schedule-fr
 """
 
 import argparse
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"PyTorch has no {device.type} here; choose another with --device")
     torch.set_num_threads(options.threads)
     # Each load of a model would report its new head.
-    transformers.logging.set_verbosity(transformers.logging.ERROR)
+    transformers.logging.set_verbosity(logging.ERROR)
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         if options.logs:
