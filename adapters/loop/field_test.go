@@ -64,7 +64,7 @@ func TestScalingTheLossChangesOnlyUnits(t *testing.T) {
 	nearAll(t, "a weight", scaled.X, plain.X, 1e-4)
 	near(t, "the step", 1000*scaled.steps[100].Decision.StepSize, plain.steps[100].Decision.StepSize, 1e-6)
 	for signal, unit := range map[chain.Number]float64{signals.A: 1e3, signals.B: 1, signals.C: 1e6, signals.NoiseScale: 1, signals.L: 1e3} {
-		near(t, signal.Name(), scaled.last().Signals.Number(signal).Or(-1), unit*plain.last().Signals.Number(signal).Or(-2), 1e-4)
+		near(t, signal.Name(), scaled.steps[250].Signals.Number(signal).Or(-1), unit*plain.steps[250].Signals.Number(signal).Or(-2), 1e-6)
 	}
 }
 

@@ -130,7 +130,7 @@ func (c *Chain) Step(o *Observation) (Decision, error) {
 
 func (c *Chain) begin(o *Observation) {
 	in, p := &c.in, &c.progress
-	in.Step, in.Samples, in.Requested, in.Observation = p.Steps, p.Samples, p.Measure, *o
+	in.Step, in.Samples, in.LastStepSize, in.Requested, in.Observation = p.Steps, p.Samples, p.Last.StepSize, p.Measure, *o
 	in.Events = append(in.Events[:0], c.notes...)
 	c.notes = c.notes[:0]
 	own := o.OwnStepSize.Or(0)
@@ -309,7 +309,7 @@ func (c *Chain) finish(raw *Raw) {
 		c.response.Update(raw.Weights, raw.Grad, o.GradNormSq, d.StepSize)
 	}
 	c.countBatch()
-	p.Steps, p.Samples, p.Skips, p.Last = p.Steps+1, p.Samples+int64(o.BatchSize), 0, lastBatch{Size: o.BatchSize, Loss: o.Loss}
+	p.Steps, p.Samples, p.Skips, p.Last = p.Steps+1, p.Samples+int64(o.BatchSize), 0, lastBatch{Size: o.BatchSize, Loss: o.Loss, StepSize: d.StepSize}
 }
 
 func (c *Chain) rewind(move func(Rewinder)) {

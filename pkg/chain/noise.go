@@ -22,10 +22,11 @@ type NoiseSample struct {
 // IsKnown reports whether the step has a sample.
 func (s NoiseSample) IsKnown() bool { return s.Parts > 0 }
 
-// lastBatch is what a probe needs of the step before it.
+// lastBatch is what a probe and the plugins need of the update before.
 type lastBatch struct {
-	Size int     `json:"size"`
-	Loss float64 `json:"loss"`
+	Size     int     `json:"size"`
+	Loss     float64 `json:"loss"`
+	StepSize float64 `json:"step_size,omitzero"`
 }
 
 // estimateNoise takes the best source that the observation has: a stated variance, parts, or a probe.

@@ -12,7 +12,7 @@ import (
 // go when the window is full, or sooner if they no longer agree with the new ones.
 type Online struct {
 	Trail trail `json:"trail"`
-	Level level `json:"level"`
+	Level Level `json:"level"`
 	Rows  []Row `json:"rows"`
 	// Open is the row that is being filled, from the step OpenedAt.
 	Open     Row   `json:"open"`
@@ -49,9 +49,7 @@ func (o *Online) Add(step int64, sample Row, options Options) bool {
 	if !sample.IsUsable() {
 		return false
 	}
-	if !o.Trail.tame(&sample) {
-		o.Level.add(step, &sample, o.Trail.Mean.size())
-	}
+	o.Trail.tame(&sample)
 	o.Trail.add(&sample)
 	o.Open.Pool(&sample)
 
@@ -78,22 +76,8 @@ func (o *Online) Add(step int64, sample Row, options Options) bool {
 // IsKnown reports whether there is a fit yet.
 func (o *Online) IsKnown() bool { return len(o.Rows) > 0 }
 
-// largestNoiseScale stands for a G that is exactly 0.
-const largestNoiseScale = 1e12
-
-// Recent returns the recent means of the loss, of G, which is above 0 unless all gradients are, and of the noise, and
-// the noise scale tr Σ/G. Where G cannot be told from 0, that is about the least that the samples allow.
-func (o *Online) Recent() (mean Row, noiseScale float64) {
-	size, grad, noise := o.Trail.Mean.size(), o.Level.gradShare(), o.Level.Noise
-	if o.Level.Inverse > 0 {
-		// The long mean is the steadier, and the trail keeps it from lagging far.
-		size = min(2*size, max(size/2, 1/o.Level.Inverse))
-	}
-	if noise > 0 {
-		noiseScale = min(largestNoiseScale, noise/grad)
-	}
-	return Row{Loss: o.Trail.Mean.Loss, FullGradNormSq: size * grad, Moment: size * noise}, noiseScale
-}
+// Recent returns the recent means of the loss, of G and of the noise.
+func (o *Online) Recent() Row { return o.Level.row() }
 
 // fitNoise fits rows of one-sample noise, in the order of time.
 func (s *solver) fitNoise(rows []Row, fStar *float64) Fit {
@@ -137,55 +121,4 @@ func firstGuess(rows []Row, fStar float64) Fit {
 		Best: Constants{C: mean.Moment}, High: Constants{A: Unbounded, B: Unbounded, C: Unbounded},
 		FStar: fStar, Confounded: true, Drift: 1,
 	}
-}
-
-// level holds running means of G and of the noise, each relative to the size of the samples before it. So a fall by
-// orders, or a spike, weighs no more than any other stretch of the run.
-type level struct {
-	Grad  float64 `json:"grad"`
-	Noise float64 `json:"noise"`
-	// Inverse is the mean of 1/size, which turns the two back into weighted means.
-	Inverse float64 `json:"inverse"`
-	// GradSq is the mean of the squares behind Grad, and Share the sum of the squared weights in that mean.
-	GradSq  float64 `json:"grad_sq"`
-	Share   float64 `json:"share"`
-	Samples int     `json:"samples"`
-	Step    int64   `json:"step"`
-}
-
-const (
-	// The means cover a sixth of the run, but at least levelSamples samples and otherwise at most levelSteps steps.
-	levelSamples = 6
-	levelSteps   = 400
-)
-
-func (l *level) add(step int64, r *Row, size float64) {
-	if l.Samples == 0 || size < r.size()/outlier {
-		size = r.size()
-	}
-	if !(size > 1/largest) {
-		return
-	}
-	l.Samples = min(l.Samples+1, levelSamples)
-	weight := 1 / float64(l.Samples)
-	if l.Samples == levelSamples {
-		weight = min(weight, float64(max(1, step-l.Step))/min(levelSteps, float64(step)/6+1))
-	}
-	grad := r.FullGradNormSq / size
-	l.Grad += weight * (grad - l.Grad)
-	l.Noise += weight * (r.Moment/size - l.Noise)
-	l.Inverse += weight * (1/size - l.Inverse)
-	l.GradSq += weight * (grad*grad - l.GradSq)
-	l.Share = (1-weight)*(1-weight)*l.Share + weight*weight
-	l.Step = step
-}
-
-// gradShare is Grad made positive smoothly: Grad itself when it is well above its standard error, most of that error
-// when Grad is 0, and less below.
-func (l *level) gradShare() float64 {
-	variance := l.GradSq
-	if l.Share < 1 {
-		variance = max(0, l.GradSq-l.Grad*l.Grad) * l.Share / (1 - l.Share)
-	}
-	return max(0, l.Grad+math.Sqrt(l.Grad*l.Grad+2*variance)) / 2
 }

@@ -96,6 +96,9 @@ func (p *stepParser) parse(o *object, event string, line []byte) (Record, error)
 	if d.BatchRule == "" && d.BatchReason != "" {
 		d.BatchRule = string(chain.BatchScheduler) // The log is from before batch_rule, and does not say which.
 	}
+	if !in.Decision.Skip {
+		in.LastStepSize = in.Decision.StepSize
+	}
 	in.Decision, in.Noise, in.Observation = *d, l.noise, l.observation
 	in.Step, in.Samples = l.step-1, max(0, l.samples-samplesUsed(in))
 	p.forgetAbsentSignals()

@@ -77,7 +77,7 @@ func (p *Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
 		Name: Name, Role: chain.Monitor, StateVersion: 1,
 		Doc:  "Fits A, B and C of the Expected Smoothness model, with intervals, and estimates the noise scale.",
-		Uses: []chain.Signal{signals.LossMean, signals.LossSlope},
+		Uses: []chain.Signal{signals.LossMean, signals.LossSlope, signals.L},
 		Provides: []chain.Signal{
 			signals.Envelope, signals.NoiseScale, signals.FullGradNormSq, signals.FittedSecondMoment,
 			signals.A, signals.ALow, signals.AHigh, signals.B, signals.BFit, signals.BHigh,
@@ -111,10 +111,14 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if isMeasured && sameBatch(batch, s.Batch) {
 		s.Envelope.Add(s.Expected, measured)
 	}
+	s.Online.Level.Add(in)
 	refitted := in.Noise.IsKnown() && s.Online.Add(in.Step, es.NoiseRow(in), p.options)
 	if !s.Online.IsKnown() {
 		return nil
 	}
+	scale, grad := s.Online.Level.NoiseScale(in, in.Signals.Number(signals.L))
+	out.Set(signals.NoiseScale, scale)
+	out.Set(signals.FullGradNormSq, grad)
 	if refitted {
 		s.Fit = p.referToFStar(in)
 	}
@@ -133,15 +137,13 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 
 func (p *Plugin) publishRecent(out *chain.Output) {
 	s := &p.State
-	recent, scale := s.Online.Recent()
+	recent := s.Online.Recent()
 	fitted := max(recent.FullGradNormSq, s.Fit.Best.ForBatch(s.Batch).SecondMoment(recent.Loss-s.Fit.FStar, recent.FullGradNormSq))
 	// Just after a change in the data the fit may be far off, and the envelope must not follow it.
 	direct := recent.FullGradNormSq + recent.Moment/s.Batch
 	if s.Expected = fitted; !(fitted > direct/3 && fitted < 3*direct) {
 		s.Expected = direct
 	}
-	out.Set(signals.NoiseScale, scale)
-	out.Set(signals.FullGradNormSq, recent.FullGradNormSq)
 	out.SetValue(signals.FittedSecondMoment, es.Limit(fitted))
 }
 

@@ -284,3 +284,29 @@ func BenchmarkStep(b *testing.B) {
 		})
 	}
 }
+
+// Near its minimum the known-answer problem has only the G that its steps stir up, so the noise scale rises as they decay.
+func TestTheNoiseScaleKeepsUpWithTheDecayFromRareProbes(t *testing.T) {
+	const steps, seeds = 1000, 15
+	curvatures := slices.Repeat([]float64{1}, 50)
+	var ratios []float64
+	for seed := range uint64(seeds) {
+		p, m := estest.NewWith(seed, curvatures, 1, make([]float64, 50)), newMonitor(t, esfit.Settings{})
+		for step := range steps * 95 / 100 {
+			var measure chain.Measure
+			if step%50 == 1 {
+				measure = chain.MeasureProbe
+			}
+			o, grad := p.Observe(16, measure)
+			rate := 0.3 * min(1, 2*(1-float64(step)/steps))
+			o.OwnStepSize = chain.Known(rate)
+			m.see(o)
+			p.Update(rate, grad)
+		}
+		loss, grad := p.Exact()
+		ratios = append(ratios, m.read(signals.NoiseScale)/(p.Constants().SecondMoment(loss-p.FStar(), grad)/grad-1))
+	}
+	if slices.Sort(ratios); !near(ratios[seeds/2], 1, 0.5) {
+		t.Errorf("the noise scale is %g times the truth in the median", ratios[seeds/2])
+	}
+}

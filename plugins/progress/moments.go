@@ -2,6 +2,7 @@ package progress
 
 import (
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/signals"
 )
 
@@ -25,11 +26,7 @@ type moments struct {
 	Long         float64 `json:"long"`
 	Largest      float64 `json:"largest"`
 	Gradients    float64 `json:"gradients"`
-	// Metric and Euclidean are recent means of ‖g‖² over the steps that had both, the latest at MomentStep. Their ratio
-	// converts the steps between, so that no rare batch is missed.
-	Metric     float64 `json:"metric"`
-	Euclidean  float64 `json:"euclidean"`
-	MomentStep int64   `json:"moment_step"`
+	es.MetricNorm
 }
 
 func (m *moments) add(in *chain.Input, growth float64) {
@@ -37,7 +34,7 @@ func (m *moments) add(in *chain.Input, growth float64) {
 		// State of version 1 has only the recent mean.
 		m.Long, m.Largest, m.Gradients = m.SecondMoment, m.SecondMoment, float64(in.Step)
 	}
-	second := m.inMetric(in) * growth
+	second := m.Of(in) * growth
 	if second == 0 {
 		// Gradients of zero would let the mean, which divides the step, sink to nothing.
 		return
@@ -49,23 +46,6 @@ func (m *moments) add(in *chain.Input, growth float64) {
 	m.Largest = max(m.Largest, second)
 	m.SecondMoment += (second - m.SecondMoment) / min(momentWindow, (m.Gradients+3)/4)
 	m.Long += (second - m.Long) * (power + 1) / (m.Gradients + power)
-}
-
-func (m *moments) inMetric(in *chain.Input) float64 {
-	euclidean := in.Observation.GradNormSq
-	second, isMeasured := in.Observation.SecondMoment().Get()
-	switch {
-	case !isMeasured && m.Euclidean > 0:
-		return min(euclidean/m.Euclidean, chain.MaxMagnitude) * m.Metric
-	case second > 0:
-		weight := min(1, float64(in.Step-m.MomentStep)/min(momentWindow, float64(in.Step)/metricDivisor+1))
-		if m.Euclidean == 0 {
-			weight = 1
-		}
-		m.Metric, m.Euclidean = (1-weight)*m.Metric+weight*second, (1-weight)*m.Euclidean+weight*euclidean
-		m.MomentStep = in.Step
-	}
-	return second
 }
 
 func (m *moments) provide(in *chain.Input, growth float64, out *chain.Output) {

@@ -573,6 +573,7 @@ type Input struct {
 	Signals       []*Reading `protobuf:"bytes,6,rep,name=signals,proto3" json:"signals,omitempty"`
 	Decision      *Decision  `protobuf:"bytes,7,opt,name=decision,proto3" json:"decision,omitempty"`
 	Events        []*Event   `protobuf:"bytes,8,rep,name=events,proto3" json:"events,omitempty"`
+	LastStepSize  float64    `protobuf:"fixed64,9,opt,name=last_step_size,json=lastStepSize,proto3" json:"last_step_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -661,6 +662,13 @@ func (x *Input) GetEvents() []*Event {
 		return x.Events
 	}
 	return nil
+}
+
+func (x *Input) GetLastStepSize() float64 {
+	if x != nil {
+		return x.LastStepSize
+	}
+	return 0
 }
 
 type Observation struct {
@@ -1594,7 +1602,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\vStepRequest\x12-\n" +
 	"\x05input\x18\x01 \x01(\v2\x17.estune.plugin.v1.InputR\x05input\x12!\n" +
 	"\fsample_grads\x18\x02 \x01(\fR\vsampleGrads\x12.\n" +
-	"\x13sample_grad_lengths\x18\x03 \x03(\x04R\x11sampleGradLengths\"\xe7\x02\n" +
+	"\x13sample_grad_lengths\x18\x03 \x03(\x04R\x11sampleGradLengths\"\x8d\x03\n" +
 	"\x05Input\x12\x12\n" +
 	"\x04step\x18\x01 \x01(\x03R\x04step\x12\x18\n" +
 	"\asamples\x18\x02 \x01(\x03R\asamples\x12\x1c\n" +
@@ -1603,7 +1611,8 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05noise\x18\x05 \x01(\v2\x1d.estune.plugin.v1.NoiseSampleR\x05noise\x123\n" +
 	"\asignals\x18\x06 \x03(\v2\x19.estune.plugin.v1.ReadingR\asignals\x126\n" +
 	"\bdecision\x18\a \x01(\v2\x1a.estune.plugin.v1.DecisionR\bdecision\x12/\n" +
-	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\"\xd2\x06\n" +
+	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\x12$\n" +
+	"\x0elast_step_size\x18\t \x01(\x01R\flastStepSize\"\xd2\x06\n" +
 	"\vObservation\x12\x12\n" +
 	"\x04loss\x18\x01 \x01(\x01R\x04loss\x12\x1d\n" +
 	"\n" +

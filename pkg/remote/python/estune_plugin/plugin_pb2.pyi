@@ -65,9 +65,10 @@ class Event(_message.Message):
     def __init__(self, name: _Optional[str] = ..., plugin: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class Input(_message.Message):
-    __slots__ = ["decision", "events", "noise", "observation", "requested", "samples", "signals", "step"]
+    __slots__ = ["decision", "events", "last_step_size", "noise", "observation", "requested", "samples", "signals", "step"]
     DECISION_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
     NOISE_FIELD_NUMBER: _ClassVar[int]
     OBSERVATION_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_FIELD_NUMBER: _ClassVar[int]
@@ -76,13 +77,14 @@ class Input(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     decision: Decision
     events: _containers.RepeatedCompositeFieldContainer[Event]
+    last_step_size: float
     noise: NoiseSample
     observation: Observation
     requested: int
     samples: int
     signals: _containers.RepeatedCompositeFieldContainer[Reading]
     step: int
-    def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., requested: _Optional[int] = ..., observation: _Optional[_Union[Observation, _Mapping]] = ..., noise: _Optional[_Union[NoiseSample, _Mapping]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., samples: _Optional[int] = ..., requested: _Optional[int] = ..., observation: _Optional[_Union[Observation, _Mapping]] = ..., noise: _Optional[_Union[NoiseSample, _Mapping]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., last_step_size: _Optional[float] = ...) -> None: ...
 
 class NoiseSample(_message.Message):
     __slots__ = ["full_grad_norm_sq", "loss", "noise", "parts"]
