@@ -25,6 +25,11 @@ def divides():
     return values.tolist() == [3, 2, 2]
 
 
+def multiplies():
+    _private.multiply_all(values := [torch.tensor([2]), torch.tensor([3])], torch.tensor(2))
+    return torch.cat(values).tolist() == [4, 6]
+
+
 def sees_backward():
     seen, x = [_private.backward_task()], leaf()
 
@@ -130,6 +135,7 @@ def reads_modules():
 CHECKS = {
     "_utils._flatten_dense_tensors": lambda: _private.flatten([torch.eye(2), torch.eye(1)]).tolist() == [1, 0, 0, 1, 1],
     "_foreach_div_": divides,
+    "_foreach_mul_": multiplies,
     "_version": lambda: _private.version(x := torch.ones(1)) < _private.version(x.add_(1)),
     "_base": lambda: _private.base((x := leaf())[0]) is x and _private.base(x) is None,
     "_forward_pre_hooks, _forward_hooks, _backward_pre_hooks, _backward_hooks": remakes_modules,

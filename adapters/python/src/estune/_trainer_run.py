@@ -1,13 +1,13 @@
 """What the trainers' integrations share."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
 from estune.torch import TunedOptimizer
+from estune.torch._update import largest_rate_and_ratios
 
 
 class Run:
@@ -16,33 +16,29 @@ class Run:
     def __init__(self, optimizer: TunedOptimizer, options: Mapping[str, Any]) -> None:
         self.optimizer = optimizer
         self._has_own_length = bool(options.get("total_steps") or options.get("total_samples"))
-        self._counts: Counter[str] = Counter()
-        self._counted = optimizer.events
 
     def expect_steps(self, steps: float) -> None:
         """Said before every step, as a checkpoint or a step that the scaler drops puts the two counts apart."""
         if not self._has_own_length and 0 < steps < math.inf:
             self.optimizer.expect_steps(int(steps))
 
-    def count_events(self) -> None:
-        if self.optimizer.events is not self._counted:  # A scaler may have passed over the step.
-            self._counted = self.optimizer.events
-            self._counts.update(event["name"] for event in self._counted)
-
     def take_events(self) -> dict[str, float]:
         """How often each event has happened since the last call. Numbers are all that every tracker takes."""
-        counts, self._counts = self._counts, Counter()
-        return {f"estune/event/{name}": count for name, count in counts.items()}
+        counts = self.optimizer._settled().chain.event_counts
+        taken: dict[str, float] = {f"estune/event/{name}": count for name, count in counts.items()}
+        counts.clear()
+        return taken
+
+    def known_step_size(self) -> float:
+        """The latest that does not have to be waited for."""
+        return self.optimizer._run.step_size
 
     def take_metrics(self) -> dict[str, float]:
         return {f"estune/{name}": value for name, value in self.optimizer.metrics().items()} | self.take_events()
 
     def rates(self) -> list[float]:
         """The rate of each parameter group in the latest update."""
-        own = [float(group["lr"]) for group in self.optimizer.param_groups]
-        if not any(own):  # A schedule that has reached 0 still knows its ratios.
-            own = [float(group.get("initial_lr", 1)) for group in self.optimizer.param_groups]
-        return [self.optimizer.step_size * (rate / max(own)) if rate else 0.0 for rate in own]
+        return [self.optimizer.step_size * ratio for ratio in largest_rate_and_ratios(self.optimizer.param_groups)[1]]
 
     def log_evaluation(self, loss: Any, accuracy: Any) -> None:
         """Either may be None. The log has no place for a loss that is not finite, or an accuracy in percent."""

@@ -83,9 +83,8 @@ class Tune(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if self._run is None or trainer.global_step == self._global_step:
             return
-        self._run.count_events()
         trainer.should_stop |= self._run.optimizer.stopped
-        trainer.progress_bar_metrics["step_size"] = self._run.optimizer.step_size
+        trainer.progress_bar_metrics["step_size"] = self._run.known_step_size()
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.loggers and every and trainer.global_step % every == 0:
             _log(trainer, self._run.take_metrics())

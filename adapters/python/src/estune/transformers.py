@@ -107,7 +107,6 @@ class _Tuning(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if self._run:
-            self._run.count_events()
             control.should_training_stop |= self._run.optimizer.stopped
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from estune._pipe import Pipe, PipeError
+from estune.torch._ahead import Plan
 from estune.torch._ranks import Ranks
 
-_NOT_SHARED = ("events", "signals", "stop_reason")
+_NOT_SHARED = ("events", "signals", "stop_reason", "plan")
 logger = logging.getLogger("estune")
 
 
@@ -31,6 +33,8 @@ class Chain:
         self._last_replies: dict[object, dict[str, Any]] = {}
         self.first_state: str | None = None
         self.events: list[dict[str, Any]] = []
+        self.event_counts = Counter[str]()
+        self.plan: Plan | None = None
 
         def start() -> dict[str, Any]:
             self._pipe = Pipe("--terse", "--quiet", *flags)
@@ -45,6 +49,9 @@ class Chain:
     def refuse_batch(self) -> int:
         """The size to go back to. Every rank must call it."""
         return self.decide({"command": "refuse_batch"}).batch_size
+
+    def restore(self, state: str | None) -> None:
+        self._read_plan(self.ask({"command": "restore", "state": state}))
 
     def places(self, size: int) -> list[int]:
         places: list[int] = self.ask({"command": "places", "size": size}).get("places", [])
@@ -78,11 +85,16 @@ class Chain:
 
     def _read(self, reply: dict[str, Any]) -> Decision:
         self.events = reply.get("events", [])
+        self._read_plan(reply)
         for event in self.events:
+            self.event_counts[event["name"]] += 1
             logger.log(logging.WARNING if "warning" in event else logging.INFO, "estune: %s", event["message"])
         step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
         skip, stop, keep, go_back = "skip" in reply, "stop" in reply, "keep" in reply, "go_back" in reply
         return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
+
+    def _read_plan(self, reply: dict[str, Any]) -> None:
+        self.plan = Plan(**reply["plan"]) if "plan" in reply else None
 
     def close(self) -> None:
         """The state and the signals can still be read afterwards."""

@@ -62,6 +62,7 @@ def save(run: Run) -> dict[str, Any]:
 
 def _save_chain(run: Run) -> str | None:
     try:
+        run.settle()
         return run.chain.ask({"command": "save"}).get("state")
     except PipeError as error:
         logger.warning("%s, so the checkpoint holds only the wrapped optimizer's state", error)
@@ -77,7 +78,8 @@ def load(run: Run, state: dict[str, Any]) -> None:
     plain, saved = _spread.gather(plain, params) or (plain, state.get("estune", {}))
     is_plain = not saved or (saved.get("rank") == 0 and saved.get("chain") is None)
     own = _fresh(run) if is_plain else _checked(run, _state.unpack(_state.migrate(saved), params))
-    run.chain.ask({"command": "restore", "state": own["chain"]})
+    run.settle()
+    run.chain.restore(own["chain"])
     run.optimizer.load_state_dict(plain)
     if not is_plain:
         keep_types(run.optimizer, plain, {p for p, start in own["origin"].items() if p.dtype == start.dtype})

@@ -1,9 +1,10 @@
 """Reduces a step's gradients to the line that the chain gets."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,14 @@ def _clipping(applied_sq: float, raw_sq: float) -> float:
     return math.sqrt(applied_sq / raw_sq) if is_seen and not math.isclose(applied_sq, raw_sq, rel_tol=2e-4) else 1.0
 
 
+class Reading(NamedTuple):
+    """A step's measurements, which may be on their way from the device."""
+
+    sums: Sums
+    line: Callable[[], dict[str, Any]]
+    """Waits for them. It may be called once, at any time before the next step is observed."""
+
+
 class Observer:
     def __init__(self, recorder: Recorder, update: Update, ranks: Ranks, sample: WeightSample) -> None:
         self._recorder, self._update, self._ranks, self._sample = recorder, update, ranks, sample
@@ -37,31 +46,38 @@ class Observer:
         self._started: tuple[object, object] = None, None
         self.clipping = 1.0
 
-    def observe(self, loss: Tensor | float | None) -> dict[str, Any]:
+    def observe(self, loss: Tensor | float | None) -> Reading:
         """loss, if given, stands for those of the backward passes."""
-        sums, probe, squares = Sums(), self._usable_probe(), self._best_squares()
+        sums, batch = Sums(is_queued=self._recorder.layout.queue is not None), self._recorder.batch
+        probe, squares = self._usable_probe(), self._best_squares()
         self._reduce_gradient(sums, probe, squares)
-        found = self._read_passes(sums, self._recorder.batch, loss, probe)
+        self._add_passes(sums, batch, loss, probe)
+        return Reading(sums, functools.partial(self._finish, sums, batch, probe, squares, self._update.describe()))
+
+    def _finish(
+        self, sums: Sums, batch: Batch, probe: Probe | None, squares: Squares | None, optimizer: dict[str, Any]
+    ) -> dict[str, Any]:
+        found = self._read(sums)
         if squares is not None:
             found["parts"], found["has_parts"] = squares.parts, 1
-            is_of_passes = squares is self._recorder.batch.passes
-            found["part"] *= found["samples"] / found["scale"] ** 2 if is_of_passes else 1 / squares.parts
+            found["part"] *= found["samples"] / found["scale"] ** 2 if squares is batch.passes else 1 / squares.parts
         self._combine_ranks(found)
         self.clipping = _clipping(found["grad"], found["raw"])
-        return self._line(found, sums, probe if self._ranks.count == 1 or self._recorder.layout.is_sharded else None)
+        is_whole = self._ranks.count == 1 or self._recorder.layout.is_sharded
+        return self._line(found, sums, probe if is_whole else None, optimizer)
 
     def observe_overflow(self, batch: Batch) -> dict[str, Any]:
-        found = self._read_passes(sums := Sums(), batch, None, None)
-        self._combine_ranks(found)
+        self._add_passes(sums := Sums(), batch, None, None)
+        self._combine_ranks(found := self._read(sums))
         found["grad"] = math.inf
-        return self._line(found, sums, None)
+        return self._line(found, sums, None, {})
 
     def add_to(self, merge: Merge, loss: Tensor | float | None) -> None:
         """Put the step in hand aside for a later update."""
         sums, recorder = Sums(), self._recorder
         self._reduce_norms(sums)
-        found = self._read_passes(sums, recorder.batch, loss, self._usable_probe())
-        self._combine_ranks(found)
+        self._add_passes(sums, recorder.batch, loss, self._usable_probe())
+        self._combine_ranks(found := self._read(sums))
         found["raw"] = found["grad"] / _clipping(found["grad"], found["raw"]) ** 2
         kept = {name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", *_SHARES)}
         merge.add(recorder.layout.params, max(1, int(found["samples"])), kept, with_squares=recorder.wants_noise())
@@ -77,7 +93,7 @@ class Observer:
         found.update({name: reduced[name] for name in ("grad", "metric", "distance", "weights", "step")})
         found.update(samples=merge.samples, parts=merge.steps, has_parts=has_parts)
         found["part"] = reduced["part"] / merge.samples / self.clipping**2
-        return self._line(found, sums, None)
+        return self._line(found, sums, None, self._update.describe())
 
     def _reduce_gradient(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         if (params := self._recorder.layout.params) is not self._started[0] or self.origin is not self._started[1]:
@@ -92,30 +108,28 @@ class Observer:
         if self._update.is_measured and (self._ranks.index == 0 or self._recorder.layout.is_sharded):
             sums.carried = self._sample.take(self._recorder.layout, self._update.sign)
 
-    def _read_passes(
-        self, sums: Sums, batch: Batch, loss: Tensor | float | None, probe: Probe | None
-    ) -> defaultdict[str, float]:
-        """Fetch sums, along with what the backward passes have shown."""
-        sign = self._update.sign
-        is_compared = loss is None and 0 < len(batch.losses) == len(batch.kept_losses)
-        terms: dict[str, Sequence[Tensor | float | None]] = {
-            "loss": batch.losses if loss is None else [loss],
-            "kept": batch.kept_losses if is_compared else (),
-            "raw": batch.raw_norm_sq,
-            "curvature": probe.curvature(self._recorder.layout) if probe else (),
-            "scale": [batch.loss_scale],
-        }
-        for name, values in terms.items():
-            for value in values:
-                if value is not None:
-                    sums.add(name, value)
-        found = sums.fetch()
+    def _add_passes(self, sums: Sums, batch: Batch, loss: Tensor | float | None, probe: Probe | None) -> None:
+        """Add what the backward passes have shown."""
+        sums.extend("loss" if loss is None else "given_loss", batch.losses if loss is None else [loss])
+        sums.extend("raw", batch.raw_norm_sq)
+        sums.add("samples", sum(batch.sizes))
+        if batch.loss_scale is not None:
+            sums.add("scale", batch.loss_scale)
+        if loss is None and 0 < len(batch.losses) == len(batch.kept_losses):
+            sums.extend("kept", batch.kept_losses)
+            sums.add("is_compared", 1)
+        if probe:
+            sums.extend("curvature", probe.curvature(self._recorder.layout))
+            sums.add("is_probed", 1)
+
+    def _read(self, sums: Sums) -> defaultdict[str, float]:
+        """The sums, with the loss's scale and sign taken out."""
+        found, sign = sums.fetch(), self._update.sign
         found["scale"] = factor = found["scale"] or 1.0
-        found["loss"] *= sign / (factor if loss is None else 1.0)
+        found["loss"] = sign * (found["loss"] / factor + found["given_loss"])
         found["kept"] *= sign / factor
         found["curvature"] *= sign / factor
         found["raw"] /= factor * factor
-        found["samples"], found["is_probed"], found["is_compared"] = sum(batch.sizes), probe is not None, is_compared
         return found
 
     def _usable_probe(self) -> Probe | None:
@@ -171,7 +185,9 @@ class Observer:
             for name, value in zip(names, self._ranks.add_up([found[name] for name in names]), strict=True):
                 found[name] = value if name in _TOTALS else value / count
 
-    def _line(self, found: defaultdict[str, float], sums: Sums, noisy: Probe | None) -> dict[str, Any]:
+    def _line(
+        self, found: defaultdict[str, float], sums: Sums, noisy: Probe | None, optimizer: dict[str, Any]
+    ) -> dict[str, Any]:
         """noisy is the probe, if its two gradients are of whole batches and so a sample of the noise."""
         measure, size = self._recorder.measure, max(1, int(found["samples"]))
         line: dict[str, Any] = {"batch_size": size, "can_go_back": True}
@@ -180,7 +196,7 @@ class Observer:
         if not math.isfinite(found["loss"] + found["grad"]):
             return line | {"non_finite": True}
         line.update(loss=found["loss"], grad_norm_sq=found["grad"], own_step_size=self._update.own_step_size)
-        if optimizer := self._update.describe():
+        if optimizer:
             line["optimizer"] = optimizer
         if (measure or not self._update.is_adam) and "preconditioned" in optimizer:
             line["metric_grad_norm_sq"] = found["metric"]

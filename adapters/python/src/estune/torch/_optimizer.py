@@ -36,6 +36,10 @@ class TunedOptimizer(Optimizer):
     def __getstate__(self) -> NoReturn:
         raise TypeError("a wrapped optimizer owns a process and cannot be copied; save its state_dict()")
 
+    def _settled(self) -> Run:
+        self._run.settle()
+        return self._run
+
     @property
     def step_size(self) -> float:
         """The learning rate of the latest update, for the group with the largest. It is 0 after a skipped step."""
@@ -44,7 +48,7 @@ class TunedOptimizer(Optimizer):
     @property
     def skipped(self) -> bool:
         """Whether the latest step was left out, by estune or by a GradScaler."""
-        return self._run.skipped or self._run.recorder.has_overflowed()
+        return self._settled().skipped or self._run.recorder.has_overflowed()
 
     @property
     def next_batch_size(self) -> int | None:
@@ -65,11 +69,11 @@ class TunedOptimizer(Optimizer):
     @property
     def events(self) -> list[dict[str, Any]]:
         """What happened in the latest step, on the first rank. Events also go to the logger "estune"."""
-        return self._run.chain.events
+        return self._settled().chain.events
 
     def signals(self) -> dict[str, Any]:
         """The estimates known so far, such as L, A, B, C, noise_scale, regime and step_cap, on the first rank."""
-        signals: dict[str, Any] = self._run.chain.ask({"command": "status"}).get("signals", {})
+        signals: dict[str, Any] = self._settled().chain.ask({"command": "status"}).get("signals", {})
         return signals
 
     def metrics(self) -> dict[str, float]:
@@ -86,7 +90,7 @@ class TunedOptimizer(Optimizer):
 
     def log_evaluation(self, *, loss: float | None = None, accuracy: float | None = None) -> None:
         """Add a result on held-out data to the log. accuracy is between 0 and 1."""
-        self._run.chain.ask({"command": "eval", "test_loss": loss, "test_accuracy": accuracy})
+        self._settled().chain.ask({"command": "eval", "test_loss": loss, "test_accuracy": accuracy})
 
     @_private.outside_compiler
     def count(self, samples: int) -> None:
@@ -110,7 +114,7 @@ class TunedOptimizer(Optimizer):
 
         In a data-parallel run, every rank must call it.
         """
-        run = self._run
+        run = self._settled()
         if run.sizes.drop_batch():
             run.sizes.follow(run.chain.refuse_batch())
         self.zero_grad()
@@ -154,5 +158,4 @@ class TunedOptimizer(Optimizer):
 
     def close(self) -> None:
         """End estune's process and finish its log. That also happens when this object or the program ends."""
-        self._run.recorder.close()
-        self._run.chain.close()
+        self._run.close()

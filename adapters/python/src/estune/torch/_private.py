@@ -51,6 +51,10 @@ def divide_each(tensors: Sequence[Tensor], divisors: Sequence[Tensor]) -> None:
     torch._foreach_div_(tuple(tensors), tuple(divisors))
 
 
+def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tuple(tensors), factor)
+
+
 def version(tensor: Tensor) -> int:
     """A count that rises with each change in place."""
     return tensor._version

@@ -291,7 +291,8 @@ class Recorder:
         is_new = not batch.losses or (self._settings.micro_batches and not batch.is_retained)
         batch.sizes.append(self._sizes.take() if is_new else 0)
         # The loop may yet change the loss in place, and reading it would wait for a device.
-        batch.losses.append(None if loss is None else loss.item() if loss.is_cpu else loss.detach().clone())
+        is_at_hand = loss is not None and loss.is_cpu and self.layout.queue is None
+        batch.losses.append(None if loss is None else loss.item() if is_at_hand else loss.detach().clone())
         batch.is_retained = retained
         if self.scaler and loss is not None:
             batch.loss_scale = self.scaler.scale(loss.new_ones((), dtype=torch.float32))
@@ -305,6 +306,10 @@ class Recorder:
         self.has_clipped |= is_clipped
         is_edited = self.has_clipped or self.scaler is not None or self.layout.is_sharded
         self.edits_gradients = is_edited or (bool(self.measure) and self._stamps != self._stamp())
+
+    def note_edits(self) -> None:
+        """note_clipping for a step whose norms are not known yet."""
+        self.edits_gradients = self.edits_gradients or self._stamps != self._stamp()
 
     @torch.no_grad()
     def _measure_pass(self) -> None:

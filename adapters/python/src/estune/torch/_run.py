@@ -1,5 +1,6 @@
 """One training run: each step is measured, put to the chain, and applied."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from estune._pipe import PipeError
 from estune.torch import _private
 from estune.torch._batch import Batch, Squares
 from estune.torch._callers import calling_scaler
-from estune.torch._chain import Chain
+from estune.torch._chain import Chain, Decision
 from estune.torch._joint import params_of
 from estune.torch._merge import Merge
-from estune.torch._observer import Observer
+from estune.torch._observer import Observer, Reading
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder, Settings, weakly
@@ -36,6 +38,7 @@ class Run:
         self.observer = Observer(self.recorder, self._update, ranks, self.sample)
         self.recorder.measure = self.chain.first_measure
         self.merge: Merge | None = None
+        self._late: tuple[Reading, dict[str, Any]] | None = None
         self.step_size = 0.0
         self.skipped = self.is_stopped = False
         self._has_followed = settings.mode in ("guard", "monitor")
@@ -54,6 +57,7 @@ class Run:
             recorder.run_closure_at_other_weights(closure)
             with torch.enable_grad():
                 returned = closure()
+        self.settle()  # The device now has this step's gradient to work on.
         recorder.note_scaler(calling_scaler())
         recorder.layout.follow(self.optimizer.param_groups)
         self._update.follow()
@@ -86,7 +90,8 @@ class Run:
     def _use_batch(self, loss: Tensor | float | None) -> None:
         self.sizes.progress.steps += 1
         if not self.merge and self.sizes.steps_to_merge() == 1:
-            self._take_step(self.observer.observe(loss))
+            if not self._run_ahead(reading := self.observer.observe(loss), "loss" if loss is None else "given_loss"):
+                self._take_step(reading.line())
             return
         merge = self.merge = self.merge or Merge(Squares(self._update.is_adam or self.recorder.layout.is_sharded))
         self.observer.add_to(merge, loss)
@@ -95,6 +100,7 @@ class Run:
             self._update_from(merge)
 
     def _skip_overflow(self, batch: Batch) -> None:
+        self.settle()
         self.sizes.progress.steps += 1
         self._take_step(self.observer.observe_overflow(batch))
 
@@ -126,12 +132,51 @@ class Run:
             line["notes"], recorder.notes = recorder.notes, []
         return line
 
-    def _take_step(self, line: dict[str, Any]) -> None:
-        recorder, clipping = self.recorder, self.observer.clipping
-        decision = self.chain.decide(self._describe(line))
+    def _run_ahead(self, reading: Reading, loss_name: str) -> bool:
+        """Queue the update by the chain's plan, if there is one that the device can carry out."""
+        recorder, plan, sums = self.recorder, self.chain.plan, reading.sums
+        if plan is None or (device := recorder.layout.queue) is None:
+            return False
+        grads, size = gradients(recorder.layout.params), max(1, sum(recorder.batch.sizes))
+        is_ordinary = self.ranks.count == 1 and not (recorder.scaler or recorder.layout.is_sharded)
+        if not is_ordinary or self.sizes.is_over(size) or not plan.suits(self.optimizer, grads):
+            return False
+        loss, norm_sq = sums.on_device(loss_name, device), sums.on_device("grad", device)
+        sums.send()
+        recorder.kept.cover(recorder.layout.params)
+        recorder.note_edits()
+        plan.carry_out(self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
+        self._late = reading, self._describe({"batch_size": size, "late": True})
+        return True
+
+    def settle(self) -> None:
+        """Report the step that was made by a plan, if any. No decision depends on when this is called."""
+        if self._late:
+            (reading, described), self._late = self._late, None
+            decision = self._decide(line := reading.line() | described)
+            if not decision.skip:
+                self.recorder.has_clipped |= self.observer.clipping != 1
+                self.sizes.advance(line["batch_size"], decision.batch_size)
+            elif "non_finite" in line:
+                self.recorder.mend_statistics()
+
+    def close(self) -> None:
+        with contextlib.suppress(PipeError):
+            self.settle()
+        self.recorder.close()
+        self.chain.close()
+
+    def _decide(self, line: dict[str, Any]) -> Decision:
+        decision = self.chain.decide(line)
         self.step_size, self.skipped = decision.step_size, decision.skip
         self.is_stopped |= decision.stop
-        recorder.measure = decision.measure
+        self._has_followed |= 0 < decision.step_size == self._update.own_step_size
+        self.recorder.measure = decision.measure
+        return decision
+
+    def _take_step(self, line: dict[str, Any]) -> None:
+        recorder, clipping = self.recorder, self.observer.clipping
+        decision = self._decide(self._describe(line))
         if decision.go_back:
             recorder.go_back()
             self.merge = None
@@ -149,7 +194,6 @@ class Run:
         recorder.note_clipping(clipping != 1)
         if "probe" in decision.measure:
             recorder.probe = Probe.ahead_of_update(recorder.layout, clipping, rows)
-        self._has_followed |= 0 < decision.step_size == self._update.own_step_size
         recorder.tables.before_update(rows)
         self._update.apply(decision.step_size)
         recorder.tables.after_update(rows)

@@ -1,6 +1,7 @@
 """What the wrapped optimizer does with a gradient, in the chain's terms."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,16 @@ def _check(optimizer: Optimizer) -> None:
         raise TypeError(f"{refusal}, which has a parameter group with no lr")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("estune cannot wrap a differentiable optimizer")
+
+
+def largest_rate_and_ratios(groups: Sequence[dict[str, Any]]) -> tuple[float, list[float]]:
+    if len(groups) == 1:
+        return float(groups[0]["lr"]), [1.0]
+    rates = [float(group["lr"]) if group["params"] else 0.0 for group in groups]
+    if (largest := max(rates)) == 0:  # A schedule that starts or ends at 0 still knows its ratios.
+        rates = [float(group.get("initial_lr", 0)) for group in groups]
+    top = max(rates)
+    return largest, [rate / top if top else 1.0 for rate in rates]
 
 
 class Update:
@@ -59,16 +70,8 @@ class Update:
     def _read_groups(self) -> None:
         groups = self._optimizer.param_groups
         self.sign = -1.0 if groups[0].get("maximize") else 1.0
-        if len(groups) == 1:
-            self.own_step_size, self.ratios = float(groups[0]["lr"]), [1.0]
-            return
-        rates = [float(group["lr"]) if group["params"] else 0.0 for group in groups]
-        self.own_step_size = max(rates)
-        if self.own_step_size == 0:  # A schedule that starts or ends at 0 still knows its ratios.
-            rates = [float(group.get("initial_lr", 0)) for group in groups]
-        top = max(rates)
-        self.ratios = [rate / top if top else 1.0 for rate in rates]
-        if len({bool(group.get("maximize")) for group in groups}) > 1:
+        self.own_step_size, self.ratios = largest_rate_and_ratios(groups)
+        if len(groups) > 1 and len({bool(group.get("maximize")) for group in groups}) > 1:
             raise ValueError("estune needs all parameter groups to minimize, or all to maximize")
 
     def metric_ratio(self, group: int) -> float:
@@ -121,17 +124,27 @@ class Update:
         if step_size == self.own_step_size:
             self._optimizer.step()
             return
+        rates = zip((group["lr"] for group in self._optimizer.param_groups), self.ratios, strict=True)
+        self.step_with(
+            [
+                {"lr": torch.full_like(own, step_size * r) if isinstance(own, Tensor) else step_size * r}
+                for own, r in rates
+            ]
+        )
+
+    def step_with(self, settings: Sequence[dict[str, Any]]) -> None:
+        """Take a step with these settings in place of each group's own."""
         groups = self._optimizer.param_groups
-        own = [group["lr"] for group in groups]
+        own = [{name: group[name] for name in some} for group, some in zip(groups, settings, strict=True)]
         try:
-            for group, rate, ratio in zip(groups, own, self.ratios, strict=True):
-                group["lr"] = torch.full_like(rate, step_size * ratio) if torch.is_tensor(rate) else step_size * ratio
+            for group, some in zip(groups, settings, strict=True):
+                group.update(some)
             for member in self._lagging:
                 _renew_rates(member)
             self._optimizer.step()
         finally:
-            for group, rate in zip(groups, own, strict=True):
-                group["lr"] = rate
+            for group, some in zip(groups, own, strict=True):
+                group.update(some)
 
 
 def _renew_rates(optimizer: ASGD) -> None:

@@ -67,6 +67,7 @@ def wrap(
     schedule: Literal["constant", "harmonic", "polynomial", "cosine"] | None = None,
     log: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    ahead: bool = True,
     distributed: "dist.ProcessGroup | bool" = True,
 ) -> TunedOptimizer:
     """Return an optimizer that takes optimizer's steps at the size that estune chooses.
@@ -92,6 +93,7 @@ def wrap(
         schedule: The decay of the step size.
         log: A file to which the run's events are added, for `estune report`.
         config: A configuration file that names plugins and their settings, or a dict with its contents.
+        ahead: On a GPU, make ordinary updates without waiting for their numbers.
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
@@ -116,6 +118,7 @@ def wrap(
     with _as_file(config) as file:
         settings = {"mode": mode, "schedule": schedule, "log": log, "config": file}
         flags = [f"--{name}={os.fspath(value)}" for name, value in settings.items() if value is not None]
+        flags += ["--ahead"] * ahead
         tuned = TunedOptimizer(Run(inner, flags, sizes, ranks, Settings(known_mode, micro_batches, norms, model)))
     if prepared:
         _accelerate.put_inside(prepared, tuned)
