@@ -11,7 +11,7 @@ import transformers
 from tier import tasks
 from tier.__main__ import main
 from tier.contest import Row
-from tier.data import labelled_images, next_tokens, read_images
+from tier.data import DataError, labelled_images, next_tokens, read_images, read_sentences
 from tier.ledger import Key, Ledger
 from tier.sweep import best_setting
 from tier.table import tables
@@ -167,6 +167,15 @@ def test_a_picture_keeps_its_label_and_is_at_most_mirrored_without_a_shift(folde
         *next(labelled_images(folder / "images", 10, 10, 0).batches(torch.Generator())), strict=True
     ):
         assert any(torch.equal(image, own) or torch.equal(image, own.flip(2)) for own in images[labels == label])
+
+
+def test_sentences_are_read_as_windows_saves_them_and_a_header_is_refused_by_its_line(tmp_path):
+    (path := tmp_path / "train.tsv").write_bytes("\ufeffcliché\t0\r\n\r\nfine\t1".encode())
+    sentences, labels = read_sentences(path)
+    assert (sentences, labels.tolist()) == (["cliché", "fine"], [0, 1])
+    path.write_text("sentence\tlabel\nfine\t1\n")
+    with pytest.raises(DataError, match="line 1"):
+        read_sentences(path)
 
 
 def test_the_gpt_cannot_see_what_it_predicts():

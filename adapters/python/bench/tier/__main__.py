@@ -5,7 +5,9 @@ For peers that the ledger lacks: pip install prodigyopt prodigy-plus-schedule-fr
 """
 
 import argparse
+import contextlib
 import logging
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,7 +37,7 @@ def new_parser() -> argparse.ArgumentParser:
     add("--seeds", type=int, default=1, help="how many seeds to average; the sweep picks its rate on the first")
     add("--scale", choices=SCALES, default="cpu", help="the size of the tasks (default: cpu)")
     add("--length", type=float, default=1.0, help="a multiple of each task's steps, with a sweep of its own")
-    add("--device", choices=("cpu", "cuda", "mps"), help="default: cuda at the scale gpu, or else cpu")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda at the scale gpu, or else cpu")
     add("--threads", type=int, default=1, help="PyTorch's threads (default: 1)")
     add("--config", type=Path, help="estune's configuration file")
     add("--logs", type=Path, help="a folder for the logs of estune's runs")
@@ -86,7 +88,9 @@ def main(arguments: list[str] | None = None) -> None:
         ]
         for contest in contests:
             _ = contest.fingerprint  # A wrong path fails now, and not after the tasks before it.
-        print(tables([contest.row(options.methods) for contest in contests]))
+        with contextlib.redirect_stdout(sys.stderr):  # The peers print notes of their own.
+            rows = [contest.row(options.methods) for contest in contests]
+        print(tables(rows))
     except (OSError, DataError, ArithmeticError, ModuleNotFoundError, estune.PipeError) as error:
         parser.exit(1, f"tier: {error}\n")
 

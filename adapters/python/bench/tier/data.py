@@ -26,11 +26,19 @@ def read_text(path: Path) -> Tensor:
 
 def read_sentences(path: Path) -> tuple[list[str], Tensor]:
     """Lines of a sentence, a tab and a label of 0 or 1."""
-    lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
-    rows = [line.rstrip().rpartition("\t") for line in lines if line.strip()]
-    if not rows or any(not tab or label not in ("0", "1") for _, tab, label in rows):
-        raise DataError(f"{path} must have lines of a sentence, a tab, and 0 or 1, with no header")
-    return [row[0] for row in rows], torch.tensor([int(row[2]) for row in rows])
+    sentences, labels = [], []
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1):
+        if line.strip():
+            sentence, _, label = line.rstrip().rpartition("\t")
+            if not sentence or label not in ("0", "1"):
+                raise DataError(
+                    f"{path}, line {number}: want a sentence, a tab, and 0 or 1, but it ends {line[-30:]!r}"
+                )
+            sentences.append(sentence)
+            labels.append(int(label))
+    if not sentences:
+        raise DataError(f"{path} has no sentences")
+    return sentences, torch.tensor(labels)
 
 
 def read_images(path: Path, split: str, limit: int) -> tuple[Tensor, Tensor]:

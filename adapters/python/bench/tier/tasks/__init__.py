@@ -11,7 +11,7 @@ from .resnet import ResNet
 from .vit import Vit
 
 GPT = Gpt(
-    name="gpt", steps=800, batch=16, first_rate=2**-9, context=64, width=128, depth=5, heads=4, held_out_tokens=2**15
+    name="gpt", steps=800, batch=16, first_rate=2**-8, context=64, width=128, depth=5, heads=4, held_out_tokens=2**15
 )
 ENCODER = Encoder(name="encoder", steps=256, batch=16, first_rate=2**-13)
 RESNET = ResNet(
@@ -21,17 +21,19 @@ RESNET = ResNet(
     optimizer="momentum",
     weight_decay=5e-4,
     clip=None,
-    first_rate=2**-7,
+    first_rate=2**-8,
     images=2000,
     side=64,
 )
 VIT = Vit(name="vit", steps=1000, batch=64, first_rate=2**-10, images=5000, patch=8, width=128, depth=4, heads=4)
 LORA = Lora(name="lora", steps=240, batch=4, first_rate=2**-8, held_out=True, context=32, held_out_tokens=2**12)
 DIFFUSION = Diffusion(
-    name="diffusion", steps=600, batch=16, first_rate=2**-8, held_out=True, images=5000, widths=(16, 32, 64)
+    name="diffusion", steps=600, batch=16, first_rate=2**-6, held_out=True, images=5000, widths=(16, 32, 64)
 )
 
-GPT_11M = replace(GPT, steps=2000, batch=64, context=256, width=384, depth=6, heads=6, held_out_tokens=2**18)
+GPT_11M = replace(
+    GPT, steps=2000, batch=64, first_rate=2**-9, context=256, width=384, depth=6, heads=6, held_out_tokens=2**18
+)
 
 SCALES: dict[str, list[Task]] = {
     "cpu": [GPT, ENCODER, RESNET, VIT, LORA, DIFFUSION],
