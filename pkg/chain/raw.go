@@ -22,6 +22,8 @@ type Raw struct {
 	Size    int64  `json:"size,omitzero"`
 	Weights Floats `json:"weights,omitzero"`
 	Grad    Floats `json:"grad,omitzero"`
+	// OtherWeights says that the trained weights are not those of the step before, as after a swap of frozen layers.
+	OtherWeights bool `json:"other_weights,omitzero"`
 }
 
 // SamplePlaces lists, in rising order, where a Raw samples so many weights that are laid end to end.
@@ -103,6 +105,9 @@ func (c *Chain) measureOptimizer(o *Observation) {
 	}
 	if c.response == nil {
 		c.response = &response.Meter{}
+	}
+	if o.Raw.OtherWeights {
+		c.response.Tracks = nil
 	}
 	found := c.response.Observe(o.Raw.Size, o.Raw.Weights, o.Raw.Grad)
 	o.Optimizer = Optimizer{Measured: true, SteadyGain: found.Steady, AlternatingGain: found.Alternating, TrialStep: found.Trial}

@@ -1,22 +1,23 @@
-"""What the default chain adds to plain PyTorch training, beside what Prodigy adds.
+"""What the default chain adds to plain PyTorch training. The contestants take turns, so that they share any noise.
 
-python overhead.py small       whole runs of two MLPs, a CNN and a transformer (needs prodigyopt)
-python overhead.py resnet      ResNet-18: each kind of step, weighted by how often a 40-epoch run asks for it
-python overhead.py resnet --steps 15640 --batch 128 --device cuda      the whole run
-python overhead.py measured    an optimizer whose update estune knows, beside a subclass whose update it measures
-python overhead.py memory      ResNet-18's peak memory (Linux)
+python overhead.py          every table for a CPU, in about four minutes (needs prodigyopt and transformers)
+python overhead.py small    one or more of those tables
+python overhead.py gpu      ResNet-18 and a GPT on a CUDA device, eager and compiled
 """
 
 import argparse
-import collections
-import contextlib
+import functools
+import gc
 import importlib
+import json
 import logging
 import os
 import resource
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -25,159 +26,223 @@ from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded, steady_allocat
 from torch import Tensor, nn
 
 import estune.torch
-from estune import Pipe
 
+Data = list[tuple[Tensor, Tensor]]
 OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
+    "sgd": lambda params: torch.optim.SGD(params, lr=0.1),
     "momentum": lambda params: torch.optim.SGD(params, lr=0.01, momentum=0.9),
     "adamw": torch.optim.AdamW,
+    "fused adamw": lambda params: torch.optim.AdamW(params, lr=3e-4, fused=True),
+    "sparse adam": torch.optim.SparseAdam,
 }
-SMALL = {make.__name__: make for make in (mlp, cnn, wide_mlp, transformer)}
-FORTY_EPOCHS = 40 * 391
-KINDS = {"bare": [], "norms": ["metric", "distance", "noise"], "probe": ["metric", "distance", "probe"]}
+MODES = "auto", "guard", "monitor"
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+
+        def layer(inputs: int, size: int, stride: int) -> list[nn.Module]:
+            return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+        self.path = nn.Sequential(*layer(inputs, 3, outputs // inputs), nn.ReLU(inplace=True), *layer(outputs, 3, 1))
+        self.shortcut = nn.Sequential(*(layer(inputs, 1, 2) if outputs > inputs else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.path(x) + self.shortcut(x))
 
 
 def resnet18() -> nn.Module:
-    """The form for CIFAR, at the width of --width."""
-    block, width = importlib.import_module("torchvision.models.resnet").BasicBlock, args.width
-    layers = [nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-    layers += block(width, width), block(width, width)
-    for _ in range(3):
-        shortcut = nn.Sequential(nn.Conv2d(width, 2 * width, 1, 2, bias=False), nn.BatchNorm2d(2 * width))
-        layers += block(width, 2 * width, 2, shortcut), block(2 * width, 2 * width)
-        width *= 2
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, 100))
+    """The form for CIFAR."""
+    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
+    stem = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True)
+    blocks = map(Residual, widths, widths[1:])
+    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 100))
 
 
-def deep_transformer() -> nn.Module:
-    """It has 100 tensors."""
-    return transformer(8)
+class GPT(nn.Module):
+    """It has 98 million weights."""
+
+    WORDS, LENGTH = 8192, 512
+
+    def __init__(self, depth: int = 12, width: int = 768) -> None:
+        super().__init__()
+        self.words, self.places = nn.Embedding(self.WORDS, width), nn.Parameter(torch.zeros(self.LENGTH, width))
+        form: dict[str, Any] = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(width, 12, 4 * width, **form) for _ in range(depth))
+        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, self.WORDS))
+
+    def forward(self, x: Tensor) -> Any:
+        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
+        x = self.words(x) + self.places[: x.shape[1]]
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return self.out(x).flatten(0, 1)
 
 
-def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int) -> Step:
+def tokens(words: int, *shape: int) -> Tensor:
+    """They follow Zipf's law."""
+    return (words ** torch.rand(shape, generator=torch.Generator().manual_seed(1))).long() - 1
+
+
+def texts(count: int, size: int, length: int) -> Data:
+    return [(x[:, :-1], x[:, 1:].flatten()) for x in tokens(GPT.WORDS, count, size, length + 1)]
+
+
+def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int, **options: Any) -> Step:
     if variant == "prodigy":
         opt = importlib.import_module("prodigyopt").Prodigy(model.parameters())
     else:
         opt = OPTIMIZERS[optimizer](model.parameters())
     if variant == "measured":
         opt.__class__ = type("Subclass", (type(opt),), {})
-    if variant in ("estune", "closure", "measured"):
-        opt = estune.torch.wrap(opt, total_steps=steps, batch_size=size)
+    if variant not in ("plain", "prodigy"):
+        mode: Any = variant if variant in MODES else None
+        opt = estune.torch.wrap(opt, mode=mode, total_steps=steps, batch_size=size, **options)
 
     def step(x: Tensor, y: Tensor) -> None:
-        def backward() -> None:
-            opt.zero_grad()
-            nn.functional.cross_entropy(model(x), y).backward()
-
-        if variant == "closure":
-            opt.step(backward)
-        else:
-            backward()
-            opt.step()
+        opt.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16) if x.is_cuda else torch.enable_grad():
+            loss = nn.functional.cross_entropy(model(x), y)
+        loss.backward()
+        opt.step()
 
     return step
 
 
-@contextlib.contextmanager
-def replies_through(change: Callable[[dict[str, Any]], dict[str, Any]]) -> Iterator[None]:
-    ask = Pipe.ask
-    with mock.patch.object(Pipe, "ask", lambda pipe, line: change(ask(pipe, line))):
-        yield
+def show(label: str, seconds: dict[str, float]) -> None:
+    plain = seconds.pop("plain")
+    ratios = "  ".join(f"{name} {s / plain:.3f} ({(s - plain) * 1e3:+.2f} ms)" for name, s in seconds.items())
+    print(f"{label:40} plain {plain * 1e3:6.2f} ms  {ratios}", flush=True)
 
 
-def whole_runs(make: Callable[[], nn.Module], variants: list[str], steps: int, shape: tuple[int, ...]) -> None:
-    data = [(x.to(args.device), y.to(args.device)) for x, y in batches(200, args.batch or 128, shape)]
-    for optimizer in args.optimizer:
-        trainer(make().to(args.device), optimizer, "plain", 1, 1)(*data[0])  # The first step loads kernels.
-        contestants = {v: trainer(seeded(make).to(args.device), optimizer, v, steps, len(data[0][1])) for v in variants}
-        seconds = race(contestants, data, steps, args.clock)
-        plain = seconds.pop("plain")
-        ratios = "  ".join(f"{v} {s / plain:.3f} ({(s - plain) * 1e6:+.0f} µs)" for v, s in seconds.items())
-        print(f"{make.__name__:11} {optimizer:8} plain {plain * 1e3:.2f} ms  {ratios}", flush=True)
+def whole_run(label: str, make: Callable[[], nn.Module], optimizer: str, data: Data, steps: int, *others: str) -> None:
+    trainer(make(), optimizer, "plain", 1, 1)(*data[0])  # The first step loads kernels.
+    steps, size = args.steps or steps, len(data[0][0])
+    contestants = {v: trainer(seeded(make), optimizer, v, steps, size) for v in ("plain", "auto", *others)}
+    show(f"{label}, {optimizer}, {steps} steps", race(contestants, data, steps, args.clock))
 
 
-def shares_of_kinds(optimizer: str) -> dict[str, float]:
-    """How often the chain asks for each kind of step, in a run of a linear model that is as long."""
-    counts: collections.Counter[str] = collections.Counter()
-
-    def count(reply: dict[str, Any]) -> dict[str, Any]:
-        measure = reply.get("measure", [])
-        counts["probe" if "probe" in measure else "norms" if measure else "bare"] += 1
-        return reply
-
-    with replies_through(count):
-        step = trainer(seeded(lambda: nn.Linear(64, 10)), optimizer, "closure", FORTY_EPOCHS, 128)
-        race({"": step}, batches(391, 128, (64,)), FORTY_EPOCHS, "wall")
-    return {kind: counts[kind] / counts.total() for kind in KINDS}
+def small() -> None:
+    whole_run("mlp", mlp, "adamw", batches(200, 128), 2000, "prodigy", "measured")
+    whole_run("mlp", mlp, "momentum", batches(200, 128), 2000)
+    whole_run("cnn", cnn, "adamw", batches(200, 128), 2000, "prodigy")
 
 
-def projected_resnet(optimizer: str) -> None:
-    """Small batches make the steps quick to time, and the overhead no smaller."""
-    shares, data = shares_of_kinds(optimizer), batches(2, args.batch or 32, (3, 32, 32))
-
-    def of_kind(kind: str, variant: str) -> Step:
-        step = trainer(seeded(resnet18), optimizer, variant, FORTY_EPOCHS, len(data[0][1]))
-        return replies_through(lambda reply: reply | {"measure": KINDS[kind]})(step)
-
-    contestants = {kind: of_kind(kind, "estune") for kind in KINDS}
-    contestants |= {"plain": of_kind("bare", "plain"), "closure probe": of_kind("probe", "closure")}
-    race(contestants, data, 2, args.clock)
-    rounds = [race(contestants, data, 1, args.clock) for _ in range(5)]
-    ratios = {name: min(r[name] for r in rounds) / min(r["plain"] for r in rounds) for name in contestants}
-    kinds = "  ".join(f"{kind} {ratios[kind]:.3f} × {share:.1%}" for kind, share in shares.items())
-    total = sum(ratios[kind] * share for kind, share in shares.items())
-    with_closure = total + (ratios["closure probe"] - ratios["probe"]) * shares["probe"]
-    print(f"resnet18 {optimizer:8} {kinds}  whole run {total:.3f}, with a closure {with_closure:.3f}", flush=True)
+def long() -> None:
+    whole_run("wide mlp", wide_mlp, "momentum", batches(200, 128), 1000)
+    whole_run("wide mlp", wide_mlp, "adamw", batches(200, 128), 1000)
+    whole_run("transformer", transformer, "adamw", batches(200, 128), 1000)
 
 
-def peak_megabytes(variant: str) -> float:
-    """The growth of a fresh process over two steps, the second with a probe."""
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with replies_through(lambda reply: reply | {"measure": KINDS["probe"]}):
-        step = trainer(seeded(resnet18), "momentum", variant, FORTY_EPOCHS, args.batch or 128)
-        race({variant: step}, batches(1, args.batch or 128, (3, 32, 32)), 2, "wall")
-    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+def sparse() -> None:
+    """A step is one lookup of 512 bags of 16 rows, and nothing else."""
+    for rows in 100_000, 2_000_000:
+        data = [(x, x[:, 0] % 10) for x in tokens(rows, 200, 512, 16)]
+        table = functools.partial(nn.EmbeddingBag, rows, 32, sparse=True)
+        for optimizer in "sgd", "sparse adam":
+            whole_run(f"{rows} rows", table, optimizer, data, 1000)
+
+
+def fine_tune(steps: int, is_tuned: bool) -> float:
+    hf, x = importlib.import_module("transformers"), tokens(8192, 16 * steps, 32)
+    torch.manual_seed(0)
+    if args.pretrained:
+        model = hf.AutoModelForSequenceClassification.from_pretrained(args.pretrained, pad_token_id=0)
+    else:
+        shape = {"hidden_size": 192, "num_hidden_layers": 3, "num_attention_heads": 3, "intermediate_size": 768}
+        model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=8192, **shape))
+    data = [{"input_ids": row + 1, "labels": int(row.min() == 0)} for row in x]
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True, "use_cpu": True}
+        settings = hf.TrainingArguments(folder, max_steps=steps, per_device_train_batch_size=16, **quiet)
+        run = hf.Trainer(model, settings, train_dataset=data)
+        run.remove_callback(hf.PrinterCallback)
+        start = CLOCKS[args.clock]()
+        (importlib.import_module("estune.transformers").tune(run) if is_tuned else run).train()
+        return (CLOCKS[args.clock]() - start) / steps
+
+
+def short() -> None:
+    """Whole calls of Trainer.train, with the start of estune's process. Each figure is the better of two."""
+    fine_tune(2, is_tuned=True)
+    for steps in [args.steps] if args.steps else [40, 100]:
+        plain, tuned = zip(*((fine_tune(steps, False), fine_tune(steps, True)) for _ in range(2)), strict=True)
+        show(f"Trainer, {steps} steps", {"plain": min(plain), "auto": min(tuned)})
+
+
+def show_copies(make: Callable[[], nn.Module], peaks: dict[str, int]) -> None:
+    copy, plain = sum(p.nbytes for p in make().parameters()), peaks.pop("plain")
+    over = "  ".join(f"{mode} {(peak - plain) / copy:+.2f}" for mode, peak in peaks.items())
+    print(f"{f'{make.__name__}, peak memory':40} in copies of {copy / 2**20:.0f} MB of weights: {over}", flush=True)
+
+
+def small_gpt() -> nn.Module:
+    return GPT(8, 384)
 
 
 def memory() -> None:
+    """The peak of a process over its first steps, without recovery's copy, which is on the host whatever the device."""
+    if args.peak_of:
+        step = trainer(small_gpt(), "fused adamw", args.peak_of, 20, 2, config={"without": ["recovery"]})
+        race({"": step}, texts(20, 2, 32), 20, "wall")
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        return
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Freed tensors then leave the process at once.
-    peaks = {
-        variant: float(subprocess.check_output([sys.executable, *sys.argv, "--peak-of", variant], env=environment))
-        for variant in ("plain", "estune", "closure")
-    }
-    plain, copy = peaks.pop("plain"), sum(p.nbytes for p in resnet18().parameters()) / 2**20
-    for variant, peak in peaks.items():
-        print(f"{variant:8} {peak:.0f} MB, plain {plain:.0f} MB: {(peak - 2 * copy) / plain:.3f} × plain + two copies")
+    command = [sys.executable, __file__, "memory", "--peak-of"]
+    show_copies(small_gpt, {v: int(subprocess.check_output([*command, v], env=environment)) for v in ("plain", *MODES)})
 
+
+def waits() -> None:
+    """The share of the steps that would wait for a GPU. The CPU stands in for one."""
+    for optimizer in "momentum", "adamw":
+        with tempfile.TemporaryDirectory() as folder, mock.patch("estune.torch._vectors.has_queue", bool):
+            step = trainer(seeded(mlp), optimizer, "auto", steps := args.steps or 2000, 32, log=Path(folder, "log"))
+            race({"": step}, batches(steps, 32), steps, "wall")
+            lines = map(json.loads, Path(folder, "log").read_text().splitlines())
+            late = sum("late" in line.get("observation", ()) for line in lines)
+        print(f"{f'mlp, {optimizer}, {steps} steps':40} {1 - late / steps:.1%} wait", flush=True)
+
+
+def on_gpu(make: Callable[[], nn.Module], form: str) -> nn.Module:
+    model = make().cuda()
+    if form == "compiled":
+        model.compile()
+    return model
+
+
+def gpu() -> None:
+    models = (resnet18, "momentum", batches(50, 128, (3, 32, 32))), (GPT, "fused adamw", texts(50, 16, GPT.LENGTH))
+    for make, optimizer, on_host in models:
+        data = [(x.cuda(), y.cuda()) for x, y in on_host]
+        for form in "eager", "compiled":
+            whole_run(f"{make.__name__}, {form}", functools.partial(on_gpu, make, form), optimizer, data, 3000)
+        peaks = {}
+        for variant in "plain", *MODES:
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            race({"": trainer(make().cuda(), optimizer, variant, 200, len(data[0][0]))}, data, 200, "wall")
+            peaks[variant] = torch.cuda.max_memory_allocated() - before
+        show_copies(make, peaks)
+
+
+TABLES: Sequence[Callable[[], None]] = memory, small, long, short, sparse, waits
 
 if __name__ == "__main__":
+    tables = {table.__name__: table for table in (*TABLES, gpu)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["small", "resnet", "measured", "memory"])
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--model", choices=SMALL, help="time only this small model")
-    parser.add_argument("--optimizer", choices=OPTIMIZERS, nargs="+", default=list(OPTIMIZERS))
-    parser.add_argument("--width", type=int, default=64, help="of ResNet-18")
-    parser.add_argument("--batch", type=int)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=", ".join(tables))
+    parser.add_argument("--steps", type=int, help="in place of each run's own length")
+    parser.add_argument("--pretrained", help="a model of the Hugging Face hub, for the table short")
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
     parser.add_argument("--peak-of", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    logging.disable()  # Forced requests make the chain complain of unanswered ones.
+    if unknown := set(args.tables) - set(tables):
+        parser.error(f"there is no table {unknown.pop()}")
+    logging.disable()
     torch.set_flush_denormal(True)
-    if args.what != "memory":
+    if not args.peak_of:
         steady_allocator()
-    if args.peak_of:
-        importlib.import_module("torchvision.models")
-        print(peak_megabytes(args.peak_of))
-    elif args.what == "memory":
-        memory()
-    elif args.what == "small":
-        for model in (SMALL[name] for name in SMALL if args.model in (None, name)):
-            whole_runs(model, ["plain", "estune", "closure", "prodigy"], args.steps or 2000, (1, 28, 28))
-    elif args.what == "measured":
-        for model in mlp, deep_transformer:
-            whole_runs(model, ["plain", "estune", "measured"], args.steps or 2000, (1, 28, 28))
-    elif args.steps:
-        whole_runs(resnet18, ["plain", "estune"], args.steps, (3, 32, 32))
-    else:
-        for name in args.optimizer:
-            projected_resnet(name)
+    for table in [tables[name] for name in args.tables] or TABLES:
+        table()

@@ -173,8 +173,9 @@ def test_the_sample_follows_added_groups_and_what_is_frozen(wire):
     opt.add_param_group({"params": model[2].parameters(), "lr": 0.001})
     before = flat(model[1:].parameters())
     moves = (train(model[1:], opt, 1) - before).abs()
-    assert [line["raw"]["size"] for line in wire.lines] == [20] * 3 + [21] * 3 + [25]
-    assert torch.equal(sampled(wire.lines[3], "weights")[:20], swapped.float())
+    assert [line["raw"]["size"] for line in wire.lines] == [20] * 6 + [25]
+    assert [at for at, line in enumerate(wire.lines) if "other_weights" in line["raw"]] == [3, 6]
+    assert torch.equal(sampled(wire.lines[3], "weights"), swapped.float())
     assert moves.tolist() == near([opt.step_size] * 20 + [opt.step_size / 10] * 5, 1e-6) and opt.step_size > 0
 
 

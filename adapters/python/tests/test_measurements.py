@@ -1,7 +1,9 @@
 """Each reported number against its definition."""
 
+import gc
 import json
 import re
+import weakref
 
 import pytest
 import torch
@@ -282,3 +284,62 @@ def test_passes_over_one_batch_are_no_noise_sample(wire):
     assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
     train(model, tuned(model, batch_size=16, micro_batches=False), 1, parts=2)
     assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
+
+
+def wide():
+    """The second layer has 17 times 8 inputs, so every 17th weight would be of the same few."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 136), nn.Tanh(), nn.Linear(136, 1024), nn.Tanh(), nn.Linear(1024, 1))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_large_tensor_is_measured_from_a_sample_that_survives_a_resume(wire, optimizer):
+    wire.forced, model = {"measure": EVERYTHING, "step_size": 1e-3}, wide()
+    with torch.no_grad():
+        model[0].weight[::17] = model[0].bias[::17] = 0
+    opt, start = tuned(model, optimizer, batch_size=8), flat(model.parameters())
+    before, now = train(model, opt, 2, parts=2), train(model, opt, [2], parts=2)
+    state, opt = opt.state_dict(), tuned(model, optimizer, batch_size=8)
+    opt.load_state_dict(state)
+    halves = [gradient(model, *half) for half in zip(*(part.chunk(2) for part in batch(3)), strict=True)]
+    train(model, opt, [3], parts=2)
+    line, p, g = wire.lines[-1], diagonal_used(opt), sum(halves) / 2
+    assert line["grad_norm_sq"] == near(g @ g)
+    assert line.get("metric_grad_norm_sq", line["grad_norm_sq"]) == near(g / p @ g, 0.03)
+    assert line["part_norm_sq"] == near(sum(h / p @ h for h in halves) / 2, 0.03)
+    assert line["distance_sq"] == near((now - start) ** 2 @ p, 0.03)
+    assert line["weight_norm_sq"] == near(now**2 @ p, 0.03)
+    assert line["probe"]["step_norm_sq"] == near((now - before) ** 2 @ p, 0.03)
+    assert len(flat(state["estune"]["origin"].values())) < len(g) / 10
+
+
+@pytest.mark.parametrize("passes", [0, 1])
+def test_a_state_with_whole_copies_of_a_large_tensor_goes_on(wire, passes):
+    """Earlier releases saved those. Only a probe that was half taken is lost."""
+    wire.forced, model = {"measure": EVERYTHING, "step_size": 1e-3}, wide()
+    opt, start = tuned(model), {f"#{at}": p.detach().clone() for at, p in enumerate(model.parameters())}
+    now, old = train(model, opt, 1), model[2].weight.grad
+    opt.zero_grad()
+    if passes:
+        mse_loss(model(batch(1)[0]), batch(1)[1]).backward()
+    own = (state := opt.state_dict())["estune"]
+    own["origin"], own["probe"]["old_grad"]["#2"] = start, old
+    own["probe"]["grad_before"] |= {"#2": old} if passes else {}
+    opt.load_state_dict(state)
+    mse_loss(model(batch(2)[0]), batch(2)[1]).backward()
+    opt.step()
+    assert wire.lines[-1]["distance_sq"] == near((now - flat(start.values())).square().sum(), 0.03)
+    assert ("probe" in wire.lines[-1]) == (not passes)
+
+
+def test_probes_leave_no_gradient_for_the_garbage_collector(wire):
+    wire.forced, model = {"measure": ["probe"], "step_size": 1e-3}, wide()
+    opt = tuned(model)
+    gc.disable()
+    try:
+        train(model, opt, 3)
+        grad = weakref.ref(model[2].weight.grad)
+        opt.zero_grad()
+        assert "probe" in wire.lines[-1] and grad() is None
+    finally:
+        gc.enable()

@@ -136,6 +136,7 @@ CHECKS = {
     "_utils._flatten_dense_tensors": lambda: _private.flatten([torch.eye(2), torch.eye(1)]).tolist() == [1, 0, 0, 1, 1],
     "_foreach_div_": divides,
     "_foreach_mul_": multiplies,
+    "_indices, _values": lambda: [t.tolist() for t in _private.entries(torch.arange(2).to_sparse())] == [[1], [1]],
     "_version": lambda: _private.version(x := torch.ones(1)) < _private.version(x.add_(1)),
     "_base": lambda: _private.base((x := leaf())[0]) is x and _private.base(x) is None,
     "_forward_pre_hooks, _forward_hooks, _backward_pre_hooks, _backward_hooks": remakes_modules,

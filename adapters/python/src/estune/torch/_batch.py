@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from estune.torch._vectors import Vector, norm_sq, real
+from estune.torch._vectors import Vector, norm_sq, real, sampled
 
 
 @dataclass
 class Squares:
-    """Sums of squared gradients: one for each parameter, or for each element where Adam's metric is yet to come."""
+    """Sums of squared gradients: one for each parameter, or each sampled element if Adam's metric is to come."""
 
     by_element: bool
     sums: Vector = field(default_factory=dict)
@@ -20,14 +20,13 @@ class Squares:
         if not self.by_element:
             self.add_sum(param, norm_sq(grads), weight)
             return
-        squares = real(grads).square()
-        self.add_sum(param, squares.sum(0) if grads.dim() > param.dim() else squares, weight)
+        is_stack = grads.dim() > param.dim()
+        squares = real(grads).square().sum(0) if is_stack else real(sampled(param, grads)).square()
+        self.add_sum(param, squares, weight)
 
     def add_sum(self, param: Tensor, squares: Tensor, weight: float) -> None:
-        if param in self.sums:
-            self.sums[param].add_(squares, alpha=weight)
-        else:
-            self.sums[param] = squares if weight == 1 else squares.mul_(weight)
+        squares = sampled(param, squares) * weight
+        self.sums[param] = squares.add_(sampled(param, self.sums[param])) if param in self.sums else squares
 
 
 @dataclass

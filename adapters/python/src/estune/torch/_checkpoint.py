@@ -14,7 +14,7 @@ from estune.torch._private import local
 from estune.torch._repeater import Route
 from estune.torch._run import Run
 from estune.torch._sizes import Progress
-from estune.torch._vectors import gradients
+from estune.torch._vectors import gradients, is_sample
 
 
 def _fields(run: Run) -> Iterator[tuple[object, str]]:
@@ -33,7 +33,7 @@ def _fresh(run: Run) -> dict[str, Any]:
     own: dict[str, Any] = dict.fromkeys(("skipped", "is_stopped", "has_clipped", "has_closure", "is_known"), False)
     own.update(chain=run.chain.first_state, measure=run.chain.first_measure, edits_gradients=True, step_size=0.0)
     own.update(batch=Batch.empty(run.recorder.batch.passes.by_element), kept=Kept(), route=Route(), progress=Progress())
-    return own | {"merge": None, "probe": None, "notes": [], "origin": {}, "grads": {}, "sample_size": 0}
+    return own | {"merge": None, "probe": None, "notes": [], "origin": {}, "grads": {}}
 
 
 def save(run: Run) -> dict[str, Any]:
@@ -48,7 +48,6 @@ def save(run: Run) -> dict[str, Any]:
         "chain": _save_chain(run),
         "grads": gradients(params) if has_passes else {},
         "rank": run.ranks.index,
-        "sample_size": run.sample.size,
         "sampler": sampler.state_dict() if sampler else None,
         **{name: getattr(holder, name) for holder, name in _fields(run)},
     }
@@ -83,7 +82,6 @@ def load(run: Run, state: dict[str, Any]) -> None:
     run.optimizer.load_state_dict(plain)
     if not is_plain:
         keep_types(run.optimizer, plain, {p for p, start in own["origin"].items() if p.dtype == start.dtype})
-    run.sample.resume(own["sample_size"])
     run.recorder.watch()
     run.recorder.tables.forget()
     run.recorder.begin_step()
@@ -100,10 +98,12 @@ def load(run: Run, state: dict[str, Any]) -> None:
 
 
 def _checked(run: Run, own: dict[str, Any]) -> dict[str, Any]:
-    if not {"chain", "grads", "sampler", "sample_size", *(name for _, name in _fields(run))} <= own.keys():
+    if not {"chain", "grads", "sampler", *(name for _, name in _fields(run))} <= own.keys():
         raise ValueError("estune's saved state is damaged: a part is missing")
     if own["chain"] is None and run.ranks.index == 0:
         raise ValueError("this state was not saved by the first rank, which alone holds estune's estimates")
-    if any(local(p).shape != start.shape for p, start in own["origin"].items()):
+    if not all(local(p).shape == start.shape or is_sample(p, start) for p, start in own["origin"].items()):
         raise ValueError("estune's saved state is for parameters of other shapes")
+    if own["probe"] and not own["probe"].can_go_on():
+        own["probe"] = None
     return own

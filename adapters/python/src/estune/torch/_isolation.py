@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from estune.torch import _private
 from estune.torch._private import local
+from estune.torch._vectors import in_pieces
 
 # A larger buffer is a mask or a table, and is not worth a copy for each call.
 _MAX_COPIED = 1 << 16
@@ -168,7 +169,8 @@ def undisturbed(params: Sequence[Tensor], known: Sequence[nn.Module], *, are_all
                 elif not buffer.equal(value):  # One that was expanded, or made for inference, cannot be written.
                     buffer.data.copy_(value)
                 registry[name] = buffer
-            for p, grad in grads.items():
+            while grads:  # remember refers to itself, and so would hold them until the next garbage collection.
+                p, grad = grads.popitem()
                 p.grad = grad
 
 
@@ -189,13 +191,14 @@ def other_weights(values: Mapping[Tensor, Tensor], sharded: Iterable[Any]) -> It
             data = local(p).data
             if value.is_sparse:  # It has some rows of a table.
                 rows = value.indices()[0]
-                held = data[rows]
-                data[rows] = value.values()
+                held = data.index_select(0, rows)
+                data.index_copy_(0, rows, value.values())
                 value.values().copy_(held)
-            else:
-                held = value.clone()
-                value.copy_(data)
-                data.copy_(held)
+                continue
+            for other, own in in_pieces(value, data):
+                held = other.clone()
+                other.copy_(own)
+                own.copy_(held)
         torch.clear_autocast_cache()
 
     swap()

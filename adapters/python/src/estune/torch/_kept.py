@@ -35,7 +35,7 @@ def _on_host(value: Any, room: Any = None, rows: Tensor | None = None) -> Any:
         is_plain = type(room) is type(tensor) is Tensor and not (room.is_sparse or tensor.is_sparse)
         fits = is_plain and (room.shape, room.dtype) == (tensor.shape, tensor.dtype)
         if fits and rows is not None and tensor.dim():
-            return cast(Tensor, room).index_copy_(0, rows.cpu(), tensor[rows].cpu())
+            return cast(Tensor, room).index_copy_(0, rows.cpu(), tensor.index_select(0, rows).cpu())
         return cast(Tensor, room).copy_(tensor) if fits else copied(tensor, "cpu")
 
     return _copy(value, room, copy_tensor)

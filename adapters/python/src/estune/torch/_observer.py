@@ -11,12 +11,13 @@ from torch import Tensor
 
 from estune.torch._batch import Batch, Squares
 from estune.torch._merge import Merge
-from estune.torch._private import local
+from estune.torch._private import is_sharded, local
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
+from estune.torch._tables import is_table
 from estune.torch._update import Update
-from estune.torch._vectors import Block, Sums, Vector, gradients, real
+from estune.torch._vectors import Block, Sums, Vector, gradients, sampled
 from estune.torch._weight_sample import WeightSample
 
 _SHARES = ("has_parts", "is_probed", "is_compared")  # Each is 1 if it holds on every rank and merged step.
@@ -52,10 +53,12 @@ class Observer:
         probe, squares = self._usable_probe(), self._best_squares()
         self._reduce_gradient(sums, probe, squares)
         self._add_passes(sums, batch, loss, probe)
-        return Reading(sums, functools.partial(self._finish, sums, batch, probe, squares, self._update.describe()))
+        is_noisy = self._ranks.count == 1 or self._recorder.layout.is_sharded
+        old = probe.old_clipping if probe and is_noisy else None
+        return Reading(sums, functools.partial(self._finish, sums, batch, squares, old, self._update.describe()))
 
     def _finish(
-        self, sums: Sums, batch: Batch, probe: Probe | None, squares: Squares | None, optimizer: dict[str, Any]
+        self, sums: Sums, batch: Batch, squares: Squares | None, old: float | None, optimizer: dict[str, Any]
     ) -> dict[str, Any]:
         found = self._read(sums)
         if squares is not None:
@@ -63,8 +66,7 @@ class Observer:
             found["part"] *= found["samples"] / found["scale"] ** 2 if squares is batch.passes else 1 / squares.parts
         self._combine_ranks(found)
         self.clipping = _clipping(found["grad"], found["raw"])
-        is_whole = self._ranks.count == 1 or self._recorder.layout.is_sharded
-        return self._line(found, sums, probe if is_whole else None, optimizer)
+        return self._line(found, sums, old, optimizer)
 
     def observe_overflow(self, batch: Batch) -> dict[str, Any]:
         self._add_passes(sums := Sums(), batch, None, None)
@@ -98,15 +100,19 @@ class Observer:
     def _reduce_gradient(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         if (params := self._recorder.layout.params) is not self._started[0] or self.origin is not self._started[1]:
             self._started = params, self.origin
-            self.origin.update(
-                {p: self.origin[p].to(p.device) if p in self.origin else local(p).detach().clone() for p in params}
-            )
+            self.origin.update({p: self.origin[p].to(p.device) if p in self.origin else self._start(p) for p in params})
         self._reduce_norms(sums)
         if self._recorder.measure:
             with torch.no_grad():
                 self._reduce(sums, probe, squares)
         if self._update.is_measured and (self._ranks.index == 0 or self._recorder.layout.is_sharded):
             sums.carried = self._sample.take(self._recorder.layout, self._update.sign)
+
+    def _start(self, p: Tensor) -> Tensor:
+        """A sample would miss the few rows of a table that are in use, and could not be sharded anew."""
+        if is_table(p):
+            self._recorder.tables.start(p)
+        return (local(p) if is_table(p) or is_sharded(p) else sampled(p, p)).detach().clone()
 
     def _add_passes(self, sums: Sums, batch: Batch, loss: Tensor | float | None, probe: Probe | None) -> None:
         """Add what the backward passes have shown."""
@@ -160,23 +166,25 @@ class Observer:
                 continue
             diagonal = None
             if self._update.is_adam:
-                grad = block.flat(grads)
+                grad = block.sample(grads)
                 diagonal, factor = self._update.diagonal(block, grad)
                 ratio /= factor
-                sums.add("metric", block.inner(grad, grad, diagonal), ratio)
+                sums.add("metric", block.inner(grad, grad, diagonal), ratio * block.stride)
             for name in "distance", "weights":
                 if name in measure:
-                    sums.add(name, self._length_sq(block, name, diagonal), 1 / ratio)
+                    self._reduce_length(sums, name, block, diagonal, ratio)
             if squares is not None:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:
                 probe.reduce(sums, block, diagonal, ratio)
 
-    def _length_sq(self, block: Block, name: str, diagonal: Tensor | None) -> Tensor:
+    def _reduce_length(self, sums: Sums, name: str, block: Block, diagonal: Tensor | None, ratio: float) -> None:
         tables, p = self._recorder.tables, block.params[0]
-        if tables.has(p):
-            return tables.length_sq(p, name, self.origin[p] if name == "distance" else None)
-        return block.length_sq(block.moved(self.origin) if name == "distance" else block.join(block.params), diagonal)
+        if (tables.has(p) or is_table(p)) and self.origin[p].shape == p.shape:
+            sums.add(name, tables.length_sq(p, name, self.origin[p] if name == "distance" else None), 1 / ratio)
+            return
+        move = block.sample() - block.sample(self.origin) if name == "distance" else block.sample()
+        sums.add(name, block.length_sq(move, diagonal), block.stride / ratio)
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""
@@ -186,9 +194,9 @@ class Observer:
                 found[name] = value if name in _TOTALS else value / count
 
     def _line(
-        self, found: defaultdict[str, float], sums: Sums, noisy: Probe | None, optimizer: dict[str, Any]
+        self, found: defaultdict[str, float], sums: Sums, old: float | None, optimizer: dict[str, Any]
     ) -> dict[str, Any]:
-        """noisy is the probe, if its two gradients are of whole batches and so a sample of the noise."""
+        """old is the probe's old_clipping, if its two gradients are of whole batches and so a sample of the noise."""
         measure, size = self._recorder.measure, max(1, int(found["samples"]))
         line: dict[str, Any] = {"batch_size": size, "can_go_back": True}
         if found["is_compared"] == 1:
@@ -208,8 +216,8 @@ class Observer:
             line.update(parts=int(found["parts"]), part_norm_sq=found["part"])
         if found["is_probed"] == 1:
             terms = {"curvature": found["curvature"], "step_norm_sq": found["step"]}
-            if noisy:
-                scale, old = found["scale"], noisy.old_clipping
+            if old:
+                scale = found["scale"]
                 cross = found["cross"] / (old * scale)
                 difference = found["old"] / old / old - 2 * cross + found["new"] / scale / scale
                 terms.update(cross=cross, difference_sq=max(difference, 0.0))
@@ -226,10 +234,9 @@ class Observer:
 
 
 def _reduce_squares(sums: Sums, block: Block, squares: Squares, diagonal: Tensor | None, ratio: float) -> None:
-    if diagonal is None:
-        terms = [squares.sums[p].sum() for p in block.params if p in squares.sums]
-    else:
-        each = [squares.sums[p] if p in squares.sums else real(torch.zeros_like(local(p))) for p in block.params]
-        terms = [(block.join(each) / diagonal).sum()]
-    for term in terms:
-        sums.add("part", term, ratio * block.shards)
+    if not squares.by_element:
+        for p in filter(squares.sums.__contains__, block.params):
+            sums.add("part", squares.sums[p].sum(), ratio * block.shards)
+        return
+    each = block.sample(squares.sums)
+    sums.add("part", (each if diagonal is None else each / diagonal).sum(), ratio * block.shards * block.stride)

@@ -55,6 +55,11 @@ def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tuple(tensors), factor)
 
 
+def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The first indices and the values, with any repeats."""
+    return sparse._indices()[0], sparse._values()
+
+
 def version(tensor: Tensor) -> int:
     """A count that rises with each change in place."""
     return tensor._version

@@ -1,39 +1,31 @@
 """The gradient of one batch on both sides of the last update."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from estune.torch._private import local
-from estune.torch._tables import is_by_rows, rows_of, some_rows, sparse_dot
-from estune.torch._vectors import HUGE, Block, Layout, Sums, Vector, gradients, real
+from estune.torch._tables import rows_of, some_rows, sparse_dot
+from estune.torch._vectors import Block, Layout, Sums, Vector, gradients, is_by_rows, is_sample, real, sampled
 
-# Of a huge parameter's gradients a probe keeps one element in this many. The error that this adds to the noise sample
-# is far below the sample's own, and it saves two copies of the weights. The curvature stays exact.
-_STRIDE = 17
 _WITNESSES = 61
 
 
-def _is_huge(block: Block) -> bool:
-    return block.params[0].numel() >= HUGE
-
-
-def _strided(grad: Tensor) -> Tensor:
-    return real(grad).ravel()[::_STRIDE].clone()
-
-
 def _kept(grads: Mapping[Tensor, Tensor]) -> Vector:
-    """What a probe needs of a gradient."""
-    return {p: grad if p.numel() < HUGE or is_by_rows(grad) else _strided(grad) for p, grad in grads.items()}
+    """What a probe needs of a gradient. A sample adds far less error to the noise than two batches leave in it."""
+    return {p: grad.coalesce() if is_by_rows(grad) else _own(p, grad) for p, grad in grads.items()}
 
 
-def _alike(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """Two kept gradients of a huge parameter, of which one may be sparse and the other not."""
-    if one.is_sparse == other.is_sparse:
-        return one, other
-    return (_strided(one), other) if one.is_sparse else (one, _strided(other))
+def _own(p: Tensor, grad: Tensor) -> Tensor:
+    return grad if (some := sampled(p, grad)) is grad else real(some).clone()
+
+
+def _alike(p: Tensor, one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Two kept gradients, of which one may be sparse and the other not."""
+    return (one, other) if one.is_sparse and other.is_sparse else (sampled(p, one), sampled(p, other))
 
 
 def _witnesses(layout: Layout) -> list[Tensor]:
@@ -52,7 +44,7 @@ class Probe:
     """What is kept of the new batch's gradient at x, over this many backward passes."""
     passes: int = 0
     slopes: list[Tensor] = field(default_factory=list)
-    """The terms of −⟨g(x), d⟩ from huge parameters."""
+    """The terms of −⟨g(x), d⟩ from large parameters."""
     rise: list[Tensor] = field(default_factory=list)
     """The terms of ⟨g(x + d), d⟩, from before any clipping."""
     witnesses: list[Tensor] = field(default_factory=list)
@@ -65,20 +57,22 @@ class Probe:
         weights |= {p: some_rows(p, some) for p, some in rows.items()}
         return cls(weights, layout.scratch.copies("old", _kept(gradients(layout.params))), clipping)
 
-    def _move(self, block: Block) -> tuple[Tensor, Tensor | None]:
-        """The block's part of d, and the rows that it has if those are not all."""
+    def _moves(self, block: Block, grads: Mapping[Tensor, Tensor] | None = None) -> Iterable[list[Tensor]]:
+        """The block's part of d, as Block.moves gives it. Of a table those are only the rows that have moved."""
         p = block.params[0]
         if (before := self.before.get(p)) is None or not before.is_sparse:
-            return block.moved(self.before), None
+            return block.moves(self.before, grads)
         rows = before.indices()[0]
-        return rows_of(p, rows) - real(before.values()).ravel(), rows
+        move = rows_of(p, rows) - real(before.values()).ravel()
+        return [[move] if grads is None else [move, rows_of(grads[p], rows)]]
 
     def _slope(self, block: Block, grads: Mapping[Tensor, Tensor]) -> Tensor:
-        move, rows = self._move(block)
-        if rows is None:
-            return block.dot(block.flat(grads), move)
-        grad = grads.get(block.params[0])
-        return move.new_zeros(()) if grad is None else rows_of(grad, rows).dot(move)
+        return functools.reduce(torch.add, (block.dot(*pair) for pair in self._moves(block, grads)))
+
+    def can_go_on(self) -> bool:
+        """False if it was saved with gradients that were sampled in another way, as earlier releases did."""
+        old = ((p, grad) for p, grad in self.old_grad.items() if grad.shape != local(p).shape)
+        return all(grad.is_sparse or is_sample(p, grad) for p, grad in (*old, *self.grad_before.items()))
 
     def forget_batch(self) -> None:
         self.grad_before, self.passes, self.slopes, self.rise, self.witnesses = {}, 0, [], [], []
@@ -87,10 +81,10 @@ class Probe:
     def add(self, layout: Layout, grads: Mapping[Tensor, Tensor], *, is_swapped: bool = False) -> None:
         """Add to the gradient at x. is_swapped says that the parameters hold x, and self.before their own values."""
         for p, grad in _kept(grads).items():
-            self.grad_before[p] = torch.add(*_alike(self.grad_before[p], grad)) if p in self.grad_before else grad
-        for block in filter(_is_huge, layout.blocks):
-            slope = self._slope(block, grads)
-            self.slopes.append(slope if is_swapped else -slope)
+            self.grad_before[p] = torch.add(*_alike(p, self.grad_before[p], grad)) if p in self.grad_before else grad
+            if block := layout.large.get(p):
+                slope = self._slope(block, {p: grad} if grad.is_sparse else grads)
+                self.slopes.append(slope if is_swapped else -slope)
 
     def take_closure_gradient(self, layout: Layout) -> None:
         """Take the gradients that the closure has accumulated so far, before it can clip them."""
@@ -101,7 +95,7 @@ class Probe:
     @torch.no_grad()
     def along(self, layout: Layout, grads: Mapping[Tensor, Tensor]) -> list[Tensor]:
         """The terms of ⟨grads, d⟩."""
-        return [self._slope(block, grads) for block in layout.blocks]
+        return [self._slope(block, grads) for block in layout.blocks if any(p in grads for p in block.params)]
 
     def see_pass(self, layout: Layout) -> None:
         self.rise = self.along(layout, gradients(layout.params))
@@ -113,24 +107,27 @@ class Probe:
     @torch.no_grad()
     def curvature(self, layout: Layout) -> list[Tensor]:
         """The terms of ⟨g(x + d) − g(x), d⟩."""
-        small = (block for block in layout.blocks if not _is_huge(block))
+        small = (block for block in layout.blocks if block.stride == 1)
         falls = [-self._slope(block, self.grad_before) for block in small]
         return (self.rise or self.along(layout, gradients(layout.params))) + self.slopes + falls
 
     def reduce(self, sums: Sums, block: Block, diagonal: Tensor | None, ratio: float) -> None:
         """Add the length of the update, and the inner products of the two batches' gradients."""
-        move = self._move(block)[0]
-        sums.add("step", block.length_sq(move, diagonal), 1 / ratio)
-        if _is_huge(block):
-            p = block.params[0]
-            if not (kept := [grads[p] for grads in (self.old_grad, self.grad_before) if p in grads]):
-                return
-            zeros = torch.zeros_like(kept[0])
-            old, new = _alike(self.old_grad.get(p, zeros), self.grad_before.get(p, zeros))
-            if not old.is_sparse:
-                ratio *= local(p).numel() * (1 + p.is_complex()) / max(1, len(old))
-                diagonal = None if diagonal is None else diagonal[::_STRIDE]
+        p = block.params[0]
+        if diagonal is None or block.stride == 1:
+            for (move,) in self._moves(block):
+                sums.add("step", block.length_sq(move, diagonal), 1 / ratio)
+        elif p in self.before:
+            sums.add(
+                "step", block.length_sq(block.sample() - block.sample(self.before), diagonal), block.stride / ratio
+            )
+        both = [grads[p] for grads in (self.old_grad, self.grad_before) if p in grads]
+        if block.stride > 1 and not both:
+            return
+        if is_exact := block.stride > 1 and all(map(is_by_rows, both)):
+            old, new = (grads.get(p, torch.zeros_like(both[0])) for grads in (self.old_grad, self.grad_before))
         else:
-            old, new = block.flat(self.old_grad), block.flat(self.grad_before)
+            old, new = block.sample(self.old_grad), block.sample(self.grad_before)
         for name, one, other in ("old", old, old), ("cross", old, new), ("new", new, new):
-            sums.add(name, sparse_dot(one, other) if one.is_sparse else block.inner(one, other, diagonal), ratio)
+            term = sparse_dot(one, other) if is_exact else block.inner(one, other, diagonal)
+            sums.add(name, term, ratio if is_exact else ratio * block.stride)

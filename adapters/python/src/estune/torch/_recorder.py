@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,13 @@ def weakly(method: Callable[..., None]) -> Callable[..., None]:
 
 def _add_square(squares: Squares, weight: float, p: Tensor, grad: Tensor) -> None:
     squares.add(p, grad.detach(), weight)
+
+
+def _first_stamp(params: Iterable[Tensor]) -> tuple[int, int] | None:
+    for p in params:
+        if (grad := p.grad) is not None:
+            return id(grad), _private.version(grad)
+    return None
 
 
 class Recorder:
@@ -201,12 +208,9 @@ class Recorder:
             self.repeater.take_kept_losses(batch, passes, self.kept.on_devices())
 
     def _stamp(self) -> list[Any]:
-        """Changes whenever a gradient does."""
-        return [
-            None if (grad := p.grad) is None else (id(grad), _private.version(grad))
-            for group in self._optimizer.param_groups
-            for p in group["params"]
-        ]
+        """Changes when the gradients are zeroed or clipped. Each group's first and last stand for all."""
+        groups = (group["params"] for group in self._optimizer.param_groups)
+        return [_first_stamp(params) for some in groups for params in (some, reversed(some))]
 
     def has_passes(self) -> bool:
         """Whether the gradients hold passes of this step. Module.zero_grad clears them without telling."""
@@ -285,6 +289,7 @@ class Recorder:
             self.probe.take_closure_gradient(self.layout)
             self.probe.passes += 1
             return
+        self.tables.coalesce()
         self._stamps = self._stamp()
         batch.squared_passes += parts > 0
         batch.passes.parts += parts

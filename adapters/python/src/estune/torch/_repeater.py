@@ -132,8 +132,8 @@ class Repeater:
         for grad in gradients(params).values():  # Under DDP they may be views of what the closure has filled.
             grad.detach().zero_()
 
-    def _replay(self, noted: Pass, *, with_gradient: bool = True) -> tuple[Tensor, Vector]:
-        return noted.replay(self._layout.params, with_hooks=self.route.with_hooks, with_gradient=with_gradient)
+    def _replay(self, noted: Pass, take: Callable[[Vector], object] | None = None) -> Tensor:
+        return noted.replay(self._layout.params, take, with_hooks=self.route.with_hooks)
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class Repeater:
         with contextlib.suppress(ReplayError):
             whole = self._whole(passes)
             with self._at(weights):
-                batch.kept_losses += [self._replay(noted, with_gradient=False)[0] for noted in whole]
+                batch.kept_losses += [self._replay(noted) for noted in whole]
 
     def take_probe(self, batch: Batch, passes: Sequence[Pass | None], probe: Probe, *, is_last: bool) -> str | None:
         """Returns the cause, if the loop has now failed too often to be tried again."""
@@ -187,7 +187,7 @@ class Repeater:
         with self._together():
             with self._at(probe.before):
                 for noted in passes:
-                    probe.add(layout, self._replay(noted)[1], is_swapped=True)
+                    self._replay(noted, lambda grads: probe.add(layout, grads, is_swapped=True))
             if is_paired:
                 self._pair(passes, batch, probe)
         probe.passes += len(passes)
@@ -197,21 +197,18 @@ class Repeater:
         """Make the gradient at x the real one, less the change between the replays at x and at x + d."""
         layout = self._layout
         for noted in passes:
-            probe.add(layout, {p: grad.neg_() for p, grad in self._replay(noted)[1].items()})
+            self._replay(noted, lambda grads: probe.add(layout, {p: -grad for p, grad in grads.items()}))
         now = _total([term for block in layout.blocks for term in block.grad_norm_sq()])
         factor = math.sqrt(_total(batch.raw_norm_sq) / now) if now > 0 else 1.0  # Clipping and unscaling are undone.
-        real = {p: grad * factor for p, grad in gradients(layout.params).items()}
-        probe.add(layout, real)
-        probe.rise = probe.along(layout, real)
+        for p, grad in (grads := gradients(layout.params)).items():
+            probe.add(layout, {p: grad * factor})
+        probe.rise = [term * factor for term in probe.along(layout, grads)]
 
     def _measure(self, passes: list[Pass], probe: Probe) -> Sequence[float]:
         """The loss and the slope of a replay at the present weights."""
-        losses, slopes = [], []
+        slopes: list[Tensor] = []
         with self._together():
-            for noted in passes:
-                loss, grads = self._replay(noted)
-                losses.append(loss)
-                slopes += probe.along(self._layout, grads)
+            losses = [self._replay(p, lambda grads: slopes.extend(probe.along(self._layout, grads))) for p in passes]
         return self._ranks.add_up([_total(losses), _total(slopes)])
 
     def _check(self, passes: list[Pass], probe: Probe, real: Sequence[float] | None) -> None:

@@ -1,7 +1,8 @@
 """Takes a noted loss again, at the weights that are in place."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from estune.torch._backward import unwatched_backward
 from estune.torch._isolation import undisturbed
 from estune.torch._nested import mapped, tensors_in
 from estune.torch._trace import Call, Constant, Result, outcome, unnoted
-from estune.torch._vectors import Vector, gradients
+from estune.torch._vectors import LARGE, Vector, gradients
 
 
 class ReplayError(Exception):
@@ -31,24 +32,30 @@ class Pass:
     def have_weights_changed(self) -> bool:
         return any(_private.version(p) != version for call in self.calls for p, version in call.versions)
 
-    def replay(self, params: Sequence[Tensor], *, with_hooks: bool, with_gradient: bool) -> tuple[Tensor, Vector]:
+    def replay(self, params: Sequence[Tensor], take: Callable[[Vector], object] | None, *, with_hooks: bool) -> Tensor:
+        """Returns the loss. take gets the gradient in terms that add up to it, so that it is never held whole."""
         modules = [call.function for call in self.calls if isinstance(call.function, nn.Module)]
         try:
             with unnoted(), undisturbed(params, modules), contextlib.ExitStack() as stack:
                 # FSDP must reach its own parameters, and expects a backward pass wherever there is a graph.
                 is_sharded = any(map(_private.is_sharded, params))
-                stack.enter_context(torch.set_grad_enabled(with_gradient or not is_sharded))
+                stack.enter_context(torch.set_grad_enabled(take is not None or not is_sharded))
                 stack.enter_context(torch.autocast(params[0].device.type, enabled=False))
                 run = _Run(stack, with_hooks, is_sharded)
                 loss = run.value_of(self)
-                if not with_gradient:
-                    return loss.detach(), {}
-                unwatched_backward(loss)
-                return loss.detach(), run.gradient(params)
+                if take:
+                    run.backward(loss, params, take)
+                return loss.detach()
         except ReplayError:
             raise
         except Exception as error:  # It is the user's forward pass, which may raise anything.
             raise ReplayError(f"running its forward pass again failed ({error!r})") from error
+
+
+def _hand_over(take: Callable[[Vector], object], p: Tensor, stand_in: Tensor) -> None:
+    if (grad := stand_in.grad) is not None:
+        stand_in.grad = None
+        take({p: grad})
 
 
 class _Run:
@@ -67,12 +74,16 @@ class _Run:
             self._made.add(self._stand_ins[p])
         return self._stand_ins[p]
 
-    def gradient(self, params: Sequence[Tensor]) -> Vector:
+    def backward(self, loss: Tensor, params: Sequence[Tensor], take: Callable[[Vector], object]) -> None:
+        for p in params:
+            if p.numel() >= LARGE and p in self._stand_ins:
+                self._stand_ins[p].register_post_accumulate_grad_hook(functools.partial(_hand_over, take, p))
+        unwatched_backward(loss)
         grads = gradients(params)  # A module may reach a parameter other than as its attribute.
         for p in params:
             if p in self._stand_ins and (grad := self._stand_ins[p].grad) is not None:
                 grads[p] = grad + grads[p] if p in grads else grad
-        return grads
+        take(grads)
 
     def value_of(self, noted: Pass) -> Tensor:
         last_use = {earlier: call for call in noted.calls for earlier in call.inputs if earlier is not noted.loss.call}

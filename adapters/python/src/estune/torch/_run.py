@@ -34,8 +34,7 @@ class Run:
         self.chain = Chain(flags, ranks)
         on_overflow = weakly(self._skip_overflow)
         self.recorder = Recorder(optimizer, sizes, ranks, settings, on_overflow, by_element=self._update.is_adam)
-        self.sample = WeightSample(self.chain.places, ranks)
-        self.observer = Observer(self.recorder, self._update, ranks, self.sample)
+        self.observer = Observer(self.recorder, self._update, ranks, WeightSample(self.chain.places, ranks))
         self.recorder.measure = self.chain.first_measure
         self.merge: Merge | None = None
         self._late: tuple[Reading, dict[str, Any]] | None = None
@@ -184,7 +183,7 @@ class Run:
             if "non_finite" in line:
                 recorder.mend_statistics()
             return
-        rows = recorder.tables.coming_rows()
+        rows = recorder.tables.coming_rows(recorder.layout.large)
         if decision.keep:
             recorder.keep()
         recorder.kept.cover(recorder.layout.params)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from estune.torch._private import local
 from estune.torch._ranks import Ranks
-from estune.torch._vectors import HUGE, shaped_as, shards_of
+from estune.torch._vectors import LARGE, shaped_as, shards_of
 
 _NAME = "estune"
 _WEIGHTS = {"origin": ("origin",), "before": ("probe", "before"), "kept": ("kept", "weights")}
@@ -83,8 +83,11 @@ def gather(saved: dict[str, Any], params: Sequence[Tensor]) -> tuple[dict[str, A
 
 
 def _drop_what_is_tied_to_shards(packed: dict[str, Any], params: Sequence[Tensor]) -> None:
-    """That costs at most one probe and one sample of the noise."""
-    if any(p.numel() >= HUGE for p in params):
+    """That costs at most one probe and one sample of the noise, and weights that were sampled start anew."""
+    has_samples = any(p.numel() >= LARGE for p in params)
+    if has_samples:
         packed["probe"] = None
-    if packed["merge"] and not packed["merge"]["squares"]["by_element"]:
-        packed["merge"]["squares"]["parts"] = 0
+        starts = packed["origin"].items()
+        packed["origin"] = {key: start for key, start in starts if start.shape == local(params[int(key[1:])]).shape}
+    if packed["merge"] and (has_samples or not packed["merge"]["squares"]["by_element"]):
+        packed["merge"]["squares"] |= {"parts": 0, "sums": {}}

@@ -82,7 +82,6 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
         "format": 2,
         "progress": progress,
         "has_clipped": clipping["log_usual"] != 0,
-        "sample_size": 0,
         "probe": probe,
         "route": {"record": Route.__name__},
         "kept": saved.get("kept") or {"record": Kept.__name__},

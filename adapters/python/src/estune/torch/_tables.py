@@ -1,6 +1,6 @@
 """Large tables with sparse gradients, which are measured and copied in time proportional to the rows in use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,11 +8,11 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from estune.torch import _private
 from estune.torch._joint import members_of
-from estune.torch._vectors import HUGE, real
+from estune.torch._vectors import LARGE, is_by_rows, real
 
 
-def is_by_rows(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_sparse and tensor.sparse_dim() == 1 and tensor.is_floating_point()
+def is_table(p: Tensor) -> bool:
+    return is_by_rows(p.grad) and p.numel() >= LARGE
 
 
 def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
@@ -27,14 +27,25 @@ def rows_of(tensor: Tensor, rows: Tensor) -> Tensor:
     return values[at].reshape(len(rows), -1).where((held[at] == rows)[:, None], 0).ravel()
 
 
+def elements_of(sparse: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    sparse = sparse.coalesce()
+    held, values = sparse.indices()[0], sparse.values()
+    if not (count := held.numel()):
+        return values.new_zeros(rows.shape)
+    at = torch.searchsorted(held, rows).clamp_(max=count - 1)
+    return values.take(columns.add(at, alpha=values.numel() // count)).masked_fill_(held.take(at) != rows, 0)
+
+
 def sparse_dot(sparse: Tensor, other: Tensor) -> Tensor:
     sparse = sparse.coalesce()
     return real(sparse.values()).ravel().dot(rows_of(other, sparse.indices()[0]))
 
 
 def some_rows(p: Tensor, rows: Tensor) -> Tensor:
-    """A copy of p's rows, which are sorted and distinct, as a sparse tensor."""
-    return torch.sparse_coo_tensor(rows[None], p.detach()[rows], p.shape, is_coalesced=True, check_invariants=False)
+    """A copy of p's rows, as a sparse tensor."""
+    rows = rows.unique()
+    values = p.detach().index_select(0, rows)
+    return torch.sparse_coo_tensor(rows[None], values, p.shape, is_coalesced=True, check_invariants=False)
 
 
 class Tables:
@@ -42,22 +53,39 @@ class Tables:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._members = [member for member in members_of(optimizer) if type(member) in (SGD, SparseAdam, Adagrad)]
+        self._will_sort = all(type(member) is not SGD for member in self._members)
         self._changed: dict[Tensor, dict[str, list[Tensor]]] = {}
         self._versions: dict[Tensor, int] = {}
         self._squares: dict[tuple[Tensor, str], Tensor] = {}
 
-    def coming_rows(self) -> dict[Tensor, Tensor]:
-        """The rows that the coming update will change."""
+    def coalesce(self) -> None:
+        """Sort the tables' gradients once for all, if the optimizer would sort them anyway."""
+        for p in self._changed if self._will_sort else ():
+            if (grad := p.grad) is not None and grad.is_sparse:
+                p.grad = grad.coalesce()
+
+    def coming_rows(self, large: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+        """The rows that the coming update will change, with repeats."""
+        grads = ((p, p.grad) for p in large)
+        return {
+            p: _private.entries(g)[0].clone() for p, g in grads if g is not None and is_by_rows(g) and self._spares(p)
+        }
+
+    def _spares(self, p: Tensor) -> bool:
         groups = (group for member in self._members for group in member.param_groups if not group.get("momentum"))
-        grads = ((p, p.grad) for group in groups for p in group["params"] if p.numel() >= HUGE)
-        return {p: grad.coalesce().indices()[0] for p, grad in grads if is_by_rows(grad)}
+        return any(p is other for group in groups for other in group["params"])
+
+    def start(self, p: Tensor) -> None:
+        """The table is at its origin."""
+        if self._spares(p):
+            self._uses(p)["distance"], self._squares[p, "distance"] = [], real(p.new_zeros(len(p)))
 
     def before_update(self, rows: Mapping[Tensor, Tensor]) -> None:
         for p, some in rows.items():
             uses = self._uses(p)
             for use, changed in list(uses.items()):
                 changed.append(some)
-                if len(changed) * len(some) > 4 * len(p):  # Nobody asks, and all of it would be as quick.
+                if len(changed) * len(some) > 4 * len(p):  # All of it is as quick.
                     del uses[use]
 
     def after_update(self, rows: Mapping[Tensor, Tensor]) -> None:
@@ -82,14 +110,19 @@ class Tables:
         uses = self._uses(p)
         changed: Sequence[Tensor] | None = uses.get(use)
         uses[use] = []
-        return None if changed is None else torch.cat([*changed, p.new_empty(0, dtype=torch.long)]).unique()
+        if changed is None:
+            return None
+        is_changed = p.new_zeros(len(p), dtype=torch.bool)
+        for rows in changed:
+            is_changed.index_fill_(0, rows, True)
+        return is_changed.nonzero()[:, 0]
 
     def length_sq(self, p: Tensor, use: str, origin: Tensor | None = None) -> Tensor:
         """‖p − origin‖², from a sum for each row that is kept up to date."""
         rows = self.changed_rows(p, use)
-        at = slice(None) if rows is None else rows
-        move = real(p.detach()[at]) if origin is None else real(p.detach()[at]) - real(origin[at])
-        squares = move.square().reshape(-1, p.numel() // len(p)).sum(1)
+        now, *then = (real(t if rows is None else t.index_select(0, rows)) for t in (p, origin) if t is not None)
+        move = now - then[0] if then else now
+        squares = torch.linalg.vector_norm(move.reshape(-1, p.numel() // len(p)), dim=1).square_()
         if rows is None:
             self._squares[p, use] = squares
         else:

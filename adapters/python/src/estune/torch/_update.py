@@ -96,27 +96,27 @@ class Update:
         return description
 
     def diagonal(self, block: Block, grad: Tensor) -> tuple[Tensor, float]:
-        """Adam's P = √v̂ + ε as it will be once grad has entered it. The optimizer's state stays as it is.
+        """Adam's P = √v̂ + ε at the block's sample, as it will be once grad has entered it. The optimizer is left alone.
 
         P is the tensor times the number, which takes up the factors that would each cost a pass.
         """
         group, states = self._optimizer.param_groups[block.group], self._optimizer.state
         beta = float(group["betas"][1])
         if group["weight_decay"] and not group.get("decoupled_weight_decay", isinstance(self._optimizer, AdamW)):
-            grad = grad.add(block.join(block.params), alpha=self.sign * group["weight_decay"])
+            grad = grad.add(block.sample(), alpha=self.sign * group["weight_decay"])
         known = {p: states[p] for p in block.params if states.get(p)}
-        second = block.flat({p: state["exp_avg_sq"] for p, state in known.items()})
+        second = block.sample({p: state["exp_avg_sq"] for p, state in known.items()})
         second, factor = (second, beta) if beta >= 0.5 else (second * beta, 1.0)
-        second = torch.addcmul(second, grad, grad, value=(1 - beta) / factor, out=block.scratch.flat("diagonal", grad))
+        second = torch.addcmul(second, grad, grad, value=(1 - beta) / factor)
         if group["amsgrad"]:
-            second = second.maximum(block.flat({p: state["max_exp_avg_sq"] for p, state in known.items()}) / factor)
+            second = second.maximum(block.sample({p: state["max_exp_avg_sq"] for p, state in known.items()}) / factor)
         steps = [known[p]["step"] if p in known else torch.zeros(()) for p in block.params]
         if all(step.is_cpu for step in steps) and len(counts := {step.item() for step in steps}) == 1:
             factor /= 1 - beta ** (counts.pop() + 1)
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
             sizes = [_private.local(p).numel() * (1 + p.is_complex()) for p in block.params]
             corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
-            _private.divide_each(second.split(sizes), corrections.unbind())
+            _private.divide_each(second.split(sizes) if block.stride == 1 else [second], corrections.unbind())
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
     def apply(self, step_size: float) -> None:

@@ -1,9 +1,10 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
+import itertools
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,11 @@ from estune.torch._private import local
 Vector = dict[Tensor, Tensor]
 """A tensor for each parameter. Of a sharded one it is this rank's part. A missing one counts as zero."""
 
-# Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
-_CPU_ALONE, _CPU_BLOCK, _DEVICE_BLOCK = 1 << 15, 1 << 17, 1 << 22
-_CPU_FEW = 6  # For a single sum, joining so few tensors costs more calls than it saves.
+LARGE = 1 << 15
+"""A parameter of this many elements is a block of its own, and is measured from a sample where that is enough."""
 HUGE = 1 << 19
-"""A parameter of this many elements is a block of its own on every device."""
+# Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
+_CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
 _EXACT = (torch.float32, torch.float64)
 
 
@@ -33,6 +34,10 @@ def real(tensor: Tensor) -> Tensor:
     return real(torch.view_as_real(tensor.resolve_conj())) if tensor.is_complex() else tensor.float()
 
 
+def is_by_rows(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.is_sparse and tensor.sparse_dim() == 1 and tensor.is_floating_point()
+
+
 def norm_sq(tensor: Tensor) -> Tensor:
     """The sum of squares. It is a dot product, as vector_norm is slower on a CPU and loses digits there."""
     if tensor.is_sparse:
@@ -41,6 +46,33 @@ def norm_sq(tensor: Tensor) -> Tensor:
     if flat.ndim != 1:
         flat = flat.ravel()
     return flat.dot(flat)
+
+
+def stride_of(p: Tensor) -> int:
+    """The sample of p has one element in this many. That shares no factor with p's shape, so it meets every column."""
+    if (count := p.numel()) < LARGE:
+        return 1
+    return next(stride for stride in itertools.count(17, 2) if math.gcd(stride, count) == 1)
+
+
+def sampled(p: Tensor, tensor: Tensor) -> Tensor:
+    """The sample of a tensor like this rank's part of p, which may share its memory. A sample is left as it is."""
+    if p.numel() < LARGE or tensor.shape[: p.dim()] != local(p).shape:  # real adds a dimension to a complex one.
+        return tensor
+    whole = real(tensor) if tensor.is_sparse or tensor.is_complex() else tensor
+    return whole.ravel()[:: stride_of(p)]
+
+
+def is_sample(p: Tensor, tensor: Tensor) -> bool:
+    return tensor.shape == sampled(p, torch.empty_like(local(p), device="meta")).shape
+
+
+def in_pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
+    """Tensors of one shape, cut alike, so that work on them takes little memory of its own."""
+    first = tensors[0]
+    if first.numel() <= (limit := _CPU_BLOCK if first.is_cpu else _DEVICE_BLOCK):
+        return [tensors]
+    return zip(*(tensor.split(max(1, limit * len(first) // first.numel())) for tensor in tensors), strict=True)
 
 
 def copied(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -79,14 +111,13 @@ class Scratch:
     def __init__(self) -> None:
         self._buffers: dict[object, Tensor] = {}
 
-    def flat(self, use: str, like: Tensor) -> Tensor | None:
-        """Room for a flat result, valid until the next of that use, or None where the allocator does as well."""
-        if not like.is_cpu or like.numel() >= HUGE:
-            return None
-        key = use, like.dtype
-        if key not in self._buffers:
-            self._buffers[key] = like.new_empty(HUGE)
-        return self._buffers[key][: like.numel()]
+    def without_repeats(self, sparse: Tensor) -> Tensor:
+        """The values of a table's gradient, each row's added up in one of its places. Sorting takes far longer."""
+        rows, values = _private.entries(sparse)
+        if (places := self._buffers.get(len(sparse))) is None:
+            places = self._buffers[len(sparse)] = rows.new_empty(len(sparse))
+        places.scatter_(0, rows, torch.arange(len(rows), device=rows.device))
+        return torch.zeros_like(values := real(values)).index_add_(0, places.take(rows), values)
 
     def copies(self, use: str, vector: Mapping[Tensor, Tensor]) -> Vector:
         """A copy of vector, valid until the next of that use."""
@@ -113,6 +144,7 @@ class Block:
     """Each sum over this rank's part is multiplied by it, so that the mean over the ranks is the whole sum."""
 
     is_sharded: bool = False
+    stride: int = 1
 
     def whole(self, term: Tensor) -> Tensor:
         return term if self.shards == 1 else term * self.shards
@@ -131,29 +163,42 @@ class Block:
     def flat(self, vector: Mapping[Tensor, Tensor]) -> Tensor:
         return self.join([vector[p] if p in vector else torch.zeros_like(local(p)) for p in self.params])
 
-    def moved(self, origin: Mapping[Tensor, Tensor]) -> Tensor:
-        """How far the weights are from origin. A parameter that origin lacks has not moved."""
-        now, then = self.join(self.params), self.join([origin.get(p, p) for p in self.params])
-        return torch.sub(now, then, out=self.scratch.flat("move", now))
+    def sample(self, vector: Mapping[Tensor, Tensor] | None = None) -> Tensor:
+        """As flat, but of a large parameter only the sample. Without a vector it is that of the weights."""
+        if self.stride == 1:
+            return self.join(self.params) if vector is None else self.flat(vector)
+        p = self.params[0]
+        if vector is not None and p not in vector:
+            return torch.zeros_like(self.sample())
+        return real(sampled(p, local(p if vector is None else vector[p]))).contiguous()
+
+    def moves(self, origin: Vector, grads: Mapping[Tensor, Tensor] | None = None) -> Iterator[list[Tensor]]:
+        """How far the weights are from origin, in flat pieces, each with that of grads. New weights have not moved."""
+        vectors = [self.params, [origin.get(p, p) for p in self.params]]
+        if grads is not None:
+            vectors.append([grads[p] if p in grads else torch.zeros_like(local(p)) for p in self.params])
+        is_alone = self.stride > 1
+        wholes = tuple(local(some[0]).to_dense() if is_alone else self.join(some) for some in vectors)
+        for piece in in_pieces(*wholes) if is_alone else [wholes]:
+            now, then, *grad = (real(part).ravel() for part in piece)
+            yield [now - then, *grad]
 
     def inner(self, grad: Tensor, other: Tensor, diagonal: Tensor | None) -> Tensor:
-        """The inner product of two gradients in the metric."""
-        return self.dot(
-            other, grad if diagonal is None else torch.div(grad, diagonal, out=self.scratch.flat("term", grad))
-        )
+        """The inner product of two gradients in the metric, over the elements given."""
+        return self.dot(other, grad if diagonal is None else grad / diagonal)
 
     def length_sq(self, move: Tensor, diagonal: Tensor | None) -> Tensor:
-        return self.dot(
-            move, move if diagonal is None else torch.mul(move, diagonal, out=self.scratch.flat("term", move))
-        )
+        return self.dot(move, move if diagonal is None else move * diagonal)
 
     def grad_norm_sq(self) -> list[Tensor]:
         """The terms of ‖g‖²."""
         grads = [grad for p in self.params if (grad := p.grad) is not None]
         if self.is_sharded:
             grads = list(map(local, grads))
-        if len(grads) > 1 and (len(grads) > _CPU_FEW or not grads[0].is_cpu):
+        if len(grads) > 1:
             grads = [_private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
+        elif grads and is_by_rows(grads[0]) and grads[0].is_cpu and not grads[0].is_coalesced():
+            grads = [self.scratch.without_repeats(grads[0])]
         return [self.whole(norm_sq(grad)) for grad in grads]
 
 
@@ -167,6 +212,7 @@ class Layout:
     def __init__(self) -> None:
         self.params: list[Tensor] = []
         self.blocks: list[Block] = []
+        self.large: dict[Tensor, Block] = {}
         self.scratch = Scratch()
         self.is_sharded = False
         self.queue: torch.device | None = None
@@ -182,6 +228,7 @@ class Layout:
             trainable = set(ids)
             self._add_blocks(index, [p for p in group["params"] if id(p) in trainable])
         self.params = [p for block in self.blocks for p in block.params]
+        self.large = {block.params[0]: block for block in self.blocks if block.stride > 1}
         self.is_sharded = any(block.is_sharded for block in self.blocks)
         devices = {p.device for p in self.params}
         self.queue = next(filter(has_queue, devices), None) if len(devices) == 1 else None
@@ -189,10 +236,10 @@ class Layout:
     def _add_blocks(self, group: int, params: list[Tensor]) -> None:
         filling: dict[object, tuple[Block, int]] = {}
         for p in params:
-            alone, limit = (_CPU_ALONE, _CPU_BLOCK) if p.is_cpu else (HUGE, _DEVICE_BLOCK)
+            limit = _CPU_BLOCK if p.is_cpu else _DEVICE_BLOCK
             sharding = shards_of(p), _private.is_sharded(p)
-            if p.numel() >= alone:
-                self.blocks.append(Block(group, [p], self.scratch, *sharding))
+            if p.numel() >= LARGE:
+                self.blocks.append(Block(group, [p], self.scratch, *sharding, stride_of(p)))
                 continue
             block, size = filling.get((p.device, p.dtype, sharding), (None, limit))
             if block is None or size + p.numel() > limit:

@@ -13,8 +13,8 @@ from torch import Tensor
 from estune.torch import _private
 from estune.torch._private import local
 from estune.torch._ranks import Ranks
-from estune.torch._tables import is_by_rows, rows_of
-from estune.torch._vectors import Block, Layout
+from estune.torch._tables import elements_of
+from estune.torch._vectors import Block, Layout, is_by_rows
 
 
 def _length(param: Tensor) -> int:
@@ -26,14 +26,19 @@ class _Part(NamedTuple):
 
     params: list[Tensor]
     places: Tensor
+    rows_and_columns: tuple[Tensor, Tensor]
+    """The same places, for a table."""
+
+    @classmethod
+    def of(cls, params: list[Tensor], places: Sequence[int]) -> "_Part":
+        at, width = torch.tensor(places, device=params[0].device), max(1, math.prod(params[0].shape[1:]))
+        return cls(params, at, (at // width, at % width))
 
     def pick(self, tensors: Sequence[Tensor]) -> Tensor:
         if len(tensors) > 1:
             whole = _private.flatten([t.to_dense() if t.is_sparse else t for t in tensors])
-        elif is_by_rows(whole := tensors[0]):  # Only the sampled rows become dense.
-            width = whole.numel() // len(whole)
-            rows = rows_of(whole, self.places // width).reshape(-1, width)
-            return rows.gather(1, self.places[:, None] % width)[:, 0]
+        elif is_by_rows(whole := tensors[0]):
+            return elements_of(whole, *self.rows_and_columns)
         elif whole.is_sparse:
             whole = whole.to_dense()
         if whole.is_complex():
@@ -83,10 +88,7 @@ class WeightSample:
         self._ask_places, self._ranks = ask_places, ranks
         self._blocks: list[Block] | None = None
         self._parts: list[_Part | _Shard] = []
-        self.size = 0
-
-    def resume(self, size: int) -> None:
-        self.size, self._blocks = size, None
+        self._size, self._are_others = 0, False
 
     @torch.no_grad()
     def take(self, layout: Layout, sign: float) -> Tensor:
@@ -103,11 +105,8 @@ class WeightSample:
         return values
 
     def _place(self, layout: Layout) -> None:
-        total = sum(map(_length, layout.params))
-        # The chain knows other weights by their other number, so a swap for equally many counts the last one twice.
-        is_one_more = self.size == (total + 1 if self._blocks is None else total)
-        size = total + is_one_more
-        places, start = [min(place, total - 1) for place in self._ask_places(size)], 0
+        size = sum(map(_length, layout.params))
+        places, start = self._ask_places(size), 0
         places = self._ranks.share(places) if layout.is_sharded else places
         parts: list[_Part | _Shard] = []
         for block in layout.blocks:
@@ -122,11 +121,13 @@ class WeightSample:
                     offset += _length(p)
                 start = end
             if params and not layout.is_sharded:
-                parts.append(_Part(params, torch.tensor(within, device=params[0].device)))
-        self.size, self._blocks, self._parts = size, layout.blocks, parts
+                parts.append(_Part.of(params, within))
+        self._are_others = self._blocks is not None
+        self._size, self._blocks, self._parts = size, layout.blocks, parts
 
     def describe(self, values: Tensor) -> dict[str, Any]:
         """The fields of a line's raw part, from what take returned, once that is on the host."""
         data = ctypes.string_at(values.data_ptr(), values.nbytes)  # Tensor.numpy would need NumPy.
         weights, grad = (base64.b64encode(half).decode() for half in (data[: len(data) // 2], data[len(data) // 2 :]))
-        return {"size": self.size, "weights": weights, "grad": grad}
+        news, self._are_others = {"other_weights": True} if self._are_others else {}, False
+        return {"size": self._size, "weights": weights, "grad": grad} | news
