@@ -343,3 +343,17 @@ def test_probes_leave_no_gradient_for_the_garbage_collector(wire):
         assert "probe" in wire.lines[-1] and grad() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("width", [2, 24, 170])
+@pytest.mark.parametrize("is_by_column", [False, True])
+def test_the_distance_holds_where_a_few_rows_or_columns_have_all_of_it(wire, width, is_by_column):
+    wire.forced = {"measure": ["distance"], "step_size": 1.0}
+    for hot in range(3):
+        table = nn.Parameter(torch.zeros((width, 34000) if is_by_column else (34000, width), dtype=torch.float32))
+        opt = estune.torch.wrap(SGD([table]))
+        for _ in range(2):
+            opt.zero_grad()
+            table.select(int(is_by_column), hot).sum().backward()
+            opt.step()
+        assert wire.lines[-1]["distance_sq"] == near(width, 0.15)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from estune._pipe import Pipe, PipeError
-from estune.torch._ahead import Plan
 from estune.torch._ranks import Ranks
 
 _NOT_SHARED = ("events", "signals", "stop_reason", "plan")
@@ -34,7 +33,7 @@ class Chain:
         self.first_state: str | None = None
         self.events: list[dict[str, Any]] = []
         self.event_counts = Counter[str]()
-        self.plan: Plan | None = None
+        self.plan: dict[str, float] | None = None
 
         def start() -> dict[str, Any]:
             self._pipe = Pipe("--terse", "--quiet", *flags)
@@ -51,7 +50,7 @@ class Chain:
         return self.decide({"command": "refuse_batch"}).batch_size
 
     def restore(self, state: str | None) -> None:
-        self._read_plan(self.ask({"command": "restore", "state": state}))
+        self.plan = self.ask({"command": "restore", "state": state}).get("plan")
 
     def places(self, size: int) -> list[int]:
         places: list[int] = self.ask({"command": "places", "size": size}).get("places", [])
@@ -85,16 +84,13 @@ class Chain:
 
     def _read(self, reply: dict[str, Any]) -> Decision:
         self.events = reply.get("events", [])
-        self._read_plan(reply)
+        self.plan = reply.get("plan")
         for event in self.events:
             self.event_counts[event["name"]] += 1
             logger.log(logging.WARNING if "warning" in event else logging.INFO, "estune: %s", event["message"])
         step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
         skip, stop, keep, go_back = "skip" in reply, "stop" in reply, "keep" in reply, "go_back" in reply
         return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
-
-    def _read_plan(self, reply: dict[str, Any]) -> None:
-        self.plan = Plan(**reply["plan"]) if "plan" in reply else None
 
     def close(self) -> None:
         """The state and the signals can still be read afterwards."""

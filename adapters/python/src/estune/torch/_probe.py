@@ -107,14 +107,14 @@ class Probe:
     @torch.no_grad()
     def curvature(self, layout: Layout) -> list[Tensor]:
         """The terms of ⟨g(x + d) − g(x), d⟩."""
-        small = (block for block in layout.blocks if block.stride == 1)
+        small = (block for block in layout.blocks if not block.is_large)
         falls = [-self._slope(block, self.grad_before) for block in small]
         return (self.rise or self.along(layout, gradients(layout.params))) + self.slopes + falls
 
     def reduce(self, sums: Sums, block: Block, diagonal: Tensor | None, ratio: float) -> None:
         """Add the length of the update, and the inner products of the two batches' gradients."""
         p = block.params[0]
-        if diagonal is None or block.stride == 1:
+        if diagonal is None or not block.is_large:
             for (move,) in self._moves(block):
                 sums.add("step", block.length_sq(move, diagonal), 1 / ratio)
         elif p in self.before:
@@ -122,9 +122,9 @@ class Probe:
                 "step", block.length_sq(block.sample() - block.sample(self.before), diagonal), block.stride / ratio
             )
         both = [grads[p] for grads in (self.old_grad, self.grad_before) if p in grads]
-        if block.stride > 1 and not both:
+        if block.is_large and not both:
             return
-        if is_exact := block.stride > 1 and all(map(is_by_rows, both)):
+        if is_exact := block.is_large and all(map(is_by_rows, both)):
             old, new = (grads.get(p, torch.zeros_like(both[0])) for grads in (self.old_grad, self.grad_before))
         else:
             old, new = block.sample(self.old_grad), block.sample(self.grad_before)

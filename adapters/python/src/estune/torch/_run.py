@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from estune._pipe import PipeError
 from estune.torch import _private
+from estune.torch._ahead import Plan
 from estune.torch._batch import Batch, Squares
 from estune.torch._callers import calling_scaler
 from estune.torch._chain import Chain, Decision
@@ -133,10 +134,14 @@ class Run:
 
     def _run_ahead(self, reading: Reading, loss_name: str) -> bool:
         """Queue the update by the chain's plan, if there is one that the device can carry out."""
-        recorder, plan, sums = self.recorder, self.chain.plan, reading.sums
-        if plan is None or (device := recorder.layout.queue) is None:
+        recorder, sums = self.recorder, reading.sums
+        if self.chain.plan is None or (device := recorder.layout.queue) is None:
             return False
-        grads, size = gradients(recorder.layout.params), max(1, sum(recorder.batch.sizes))
+        plan, grads, size = (
+            Plan(**self.chain.plan),
+            gradients(recorder.layout.params),
+            max(1, sum(recorder.batch.sizes)),
+        )
         is_ordinary = self.ranks.count == 1 and not (recorder.scaler or recorder.layout.is_sharded)
         if not is_ordinary or self.sizes.is_over(size) or not plan.suits(self.optimizer, grads):
             return False

@@ -116,7 +116,7 @@ class Update:
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
             sizes = [_private.local(p).numel() * (1 + p.is_complex()) for p in block.params]
             corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
-            _private.divide_each(second.split(sizes) if block.stride == 1 else [second], corrections.unbind())
+            _private.divide_each([second] if block.is_large else second.split(sizes), corrections.unbind())
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
     def apply(self, step_size: float) -> None:

@@ -1,6 +1,5 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
-import itertools
 import math
 import pickle
 from collections import defaultdict
@@ -19,7 +18,8 @@ Vector = dict[Tensor, Tensor]
 
 LARGE = 1 << 15
 """A parameter of this many elements is a block of its own, and is measured from a sample where that is enough."""
-HUGE = 1 << 19
+_STRIDE, _PER_LINE = 17, 8
+_HUGE = 1 << 19
 # Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
 _EXACT = (torch.float32, torch.float64)
@@ -49,10 +49,11 @@ def norm_sq(tensor: Tensor) -> Tensor:
 
 
 def stride_of(p: Tensor) -> int:
-    """The sample of p has one element in this many. That shares no factor with p's shape, so it meets every column."""
+    """The sample has one element in this many, and some of each row and column, as a few may hold all that moves."""
     if (count := p.numel()) < LARGE:
         return 1
-    return next(stride for stride in itertools.count(17, 2) if math.gcd(stride, count) == 1)
+    wanted = min(_STRIDE, min(len(p), count // len(p)) // _PER_LINE)
+    return next(stride for stride in range(wanted | 1, 0, -2) if math.gcd(stride, count) == 1)
 
 
 def sampled(p: Tensor, tensor: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ class Scratch:
         """A copy of vector, valid until the next of that use."""
         copies = {}
         for p, value in vector.items():
-            if value.is_cpu and not value.is_sparse and p.numel() < HUGE:
+            if value.is_cpu and not value.is_sparse and p.numel() < _HUGE:
                 key = use, id(p), value.shape, value.dtype
                 if key not in self._buffers:
                     self._buffers[key] = torch.empty_like(value)
@@ -144,6 +145,7 @@ class Block:
     """Each sum over this rank's part is multiplied by it, so that the mean over the ranks is the whole sum."""
 
     is_sharded: bool = False
+    is_large: bool = False
     stride: int = 1
 
     def whole(self, term: Tensor) -> Tensor:
@@ -165,7 +167,7 @@ class Block:
 
     def sample(self, vector: Mapping[Tensor, Tensor] | None = None) -> Tensor:
         """As flat, but of a large parameter only the sample. Without a vector it is that of the weights."""
-        if self.stride == 1:
+        if not self.is_large:
             return self.join(self.params) if vector is None else self.flat(vector)
         p = self.params[0]
         if vector is not None and p not in vector:
@@ -177,9 +179,8 @@ class Block:
         vectors = [self.params, [origin.get(p, p) for p in self.params]]
         if grads is not None:
             vectors.append([grads[p] if p in grads else torch.zeros_like(local(p)) for p in self.params])
-        is_alone = self.stride > 1
-        wholes = tuple(local(some[0]).to_dense() if is_alone else self.join(some) for some in vectors)
-        for piece in in_pieces(*wholes) if is_alone else [wholes]:
+        wholes = tuple(local(some[0]).to_dense() if self.is_large else self.join(some) for some in vectors)
+        for piece in in_pieces(*wholes) if self.is_large else [wholes]:
             now, then, *grad = (real(part).ravel() for part in piece)
             yield [now - then, *grad]
 
@@ -228,7 +229,7 @@ class Layout:
             trainable = set(ids)
             self._add_blocks(index, [p for p in group["params"] if id(p) in trainable])
         self.params = [p for block in self.blocks for p in block.params]
-        self.large = {block.params[0]: block for block in self.blocks if block.stride > 1}
+        self.large = {block.params[0]: block for block in self.blocks if block.is_large}
         self.is_sharded = any(block.is_sharded for block in self.blocks)
         devices = {p.device for p in self.params}
         self.queue = next(filter(has_queue, devices), None) if len(devices) == 1 else None
@@ -239,7 +240,7 @@ class Layout:
             limit = _CPU_BLOCK if p.is_cpu else _DEVICE_BLOCK
             sharding = shards_of(p), _private.is_sharded(p)
             if p.numel() >= LARGE:
-                self.blocks.append(Block(group, [p], self.scratch, *sharding, stride_of(p)))
+                self.blocks.append(Block(group, [p], self.scratch, *sharding, True, stride_of(p)))
                 continue
             block, size = filling.get((p.device, p.dtype, sharding), (None, limit))
             if block is None or size + p.numel() > limit:
