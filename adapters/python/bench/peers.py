@@ -40,6 +40,7 @@ class Run:
         return torch.optim.SGD, {"momentum": MOMENTUM[self.optimizer]}
 
     def train(self, optimizer: Optimizer, after_step: Callable[[], object] = lambda: None) -> Network:
+        @torch.enable_grad()  # Mechanic calls it without.
         def closure(inputs: Tensor, targets: Tensor) -> Any:
             optimizer.zero_grad()
             loss = self.task.loss(self.network(inputs), targets) + self.task.spec["offset"]
