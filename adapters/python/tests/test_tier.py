@@ -13,9 +13,10 @@ from tier.__main__ import main
 from tier.contest import Row
 from tier.data import DataError, labelled_images, next_tokens, read_images, read_sentences
 from tier.ledger import Key, Ledger
+from tier.methods import Stepper
 from tier.sweep import best_setting
 from tier.table import tables
-from tier.training import Result
+from tier.training import Result, Run
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 WORDS = ["good", "bad", "film", "plot"]
@@ -176,6 +177,15 @@ def test_sentences_are_read_as_windows_saves_them_and_a_header_is_refused_by_its
     path.write_text("sentence\tlabel\nfine\t1\n")
     with pytest.raises(DataError, match="line 1"):
         read_sentences(path)
+
+
+def test_a_step_that_leaves_the_weights_alone_is_no_update(folder):
+    def every_other_step(_, model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return Stepper(optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step % 2))
+
+    task = replace(tasks.GPT, steps=8, batch=1, context=2, width=8, depth=1, held_out_tokens=2)
+    assert Run(task, task.data(folder / "text"), 0, torch.device("cpu")).train(every_other_step).updates == 4
 
 
 def test_the_gpt_cannot_see_what_it_predicts():

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import estune.torch
 
-from .methods import Method, Stepper
+from .methods import Method, Stepper, trainable
 from .task import Batch, Data, Task
 
 MARKS = {"quarter": 0.25, "half": 0.5, "end": 1.0}
@@ -32,12 +32,13 @@ class Run:
         self.task, self.data, self.seed, self.device = task, data, seed, device
         torch.manual_seed(seed)
         self.model = task.model().to(device).train()
+        self.watched = trainable(self.model)[-1]
 
     def train(self, method: Method) -> Result:
         stepper = method(self.task, self.model)
         batches = self.data.batches(torch.Generator().manual_seed(self.seed))
         losses: dict[str, float | None] = {}
-        steps, updates, seconds, cpu_seconds = 0, 0, 0.0, 0.0
+        steps, updates, seconds, cpu_seconds = 0, torch.tensor(0, device=self.device), 0.0, 0.0
         for mark, share in MARKS.items():
             start, cpu_start = time.perf_counter(), time.process_time()
             for batch in islice(batches, round(share * self.task.steps) - steps):
@@ -50,18 +51,19 @@ class Run:
             losses[mark] = round(loss, 6) if math.isfinite(loss) else None
         if isinstance(stepper.optimizer, estune.torch.TunedOptimizer):
             stepper.optimizer.close()
-        return Result(losses, accuracy, updates, round(seconds, 1), round(cpu_seconds, 1))
+        return Result(losses, accuracy, int(updates), round(seconds, 1), round(cpu_seconds, 1))
 
-    def step(self, stepper: Stepper, batch: Batch) -> bool:
-        """Returns whether the weights were updated."""
+    def step(self, stepper: Stepper, batch: Batch) -> Tensor:
+        """Returns whether the weights moved, which they do not on a step that is skipped or waits to be merged."""
         stepper.optimizer.zero_grad()
         loss_of(*self.predict(batch)).backward()
         if self.task.clip and stepper.clips:
             nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip)
+        before = self.watched.detach().clone()
         stepper.optimizer.step()
         if stepper.scheduler:
             stepper.scheduler.step()
-        return not getattr(stepper.optimizer, "skipped", False)
+        return (self.watched != before).any()
 
     def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         *inputs, targets = (part.to(self.device) for part in batch)
