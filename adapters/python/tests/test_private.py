@@ -137,6 +137,7 @@ CHECKS = {
     "_foreach_div_": divides,
     "_foreach_mul_": multiplies,
     "_indices, _values": lambda: [t.tolist() for t in _private.entries(torch.arange(2).to_sparse())] == [[1], [1]],
+    "_foreach_norm": lambda: _private.norms([leaf().half()], torch.float32).tolist() == [2],
     "_version": lambda: _private.version(x := torch.ones(1)) < _private.version(x.add_(1)),
     "_base": lambda: _private.base((x := leaf())[0]) is x and _private.base(x) is None,
     "_forward_pre_hooks, _forward_hooks, _backward_pre_hooks, _backward_hooks": remakes_modules,

@@ -11,7 +11,7 @@ from torch.optim import SGD, Optimizer
 from estune.torch import _private
 from estune.torch._joint import members_of
 from estune.torch._update import Update
-from estune.torch._vectors import Vector
+from estune.torch._vectors import Vector, is_plain
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
         """An optimizer from elsewhere may divide by a gradient of zeros, and only SGD shrinks a step on the device."""
         if not all(type(member).__module__.startswith("torch.optim.") for member in members_of(optimizer)):
             return False
-        if not all(type(grad) is Tensor and grad.is_floating_point() and not grad.is_sparse for grad in grads.values()):
+        if not all(map(is_plain, grads.values())):
             return False
         if type(optimizer) is not SGD:
             return not self.shrink_above

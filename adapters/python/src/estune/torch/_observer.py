@@ -152,11 +152,10 @@ class Observer:
 
     def _reduce_norms(self, sums: Sums) -> None:
         update = self._update
-        for block in self._recorder.layout.blocks:
-            for term in block.grad_norm_sq():
-                sums.add("grad", term)
-                if not (update.is_adam or update.is_measured):
-                    sums.add("metric", term, update.ratios[block.group])
+        for group, term in self._recorder.layout.grad_norm_sq():
+            sums.add("grad", term)
+            if not (update.is_adam or update.is_measured) and len(update.ratios) > 1:
+                sums.add("metric", term, update.ratios[group])
 
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure

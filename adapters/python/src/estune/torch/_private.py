@@ -55,6 +55,10 @@ def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tuple(tensors), factor)
 
 
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.stack(torch._foreach_norm(tuple(tensors), 2, dtype=dtype))
+
+
 def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The first indices and the values, with any repeats."""
     return sparse._indices()[0], sparse._values()

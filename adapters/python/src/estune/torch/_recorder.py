@@ -320,6 +320,6 @@ class Recorder:
     def _measure_pass(self) -> None:
         layout = self.layout
         layout.follow(self._optimizer.param_groups)
-        self.batch.raw_norm_sq = [term for block in layout.blocks for term in block.grad_norm_sq()]
+        self.batch.raw_norm_sq = [term for _, term in layout.grad_norm_sq()]
         if self.probe:
             self.probe.see_pass(layout)

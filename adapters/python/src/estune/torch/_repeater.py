@@ -198,7 +198,7 @@ class Repeater:
         layout = self._layout
         for noted in passes:
             self._replay(noted, lambda grads: probe.add(layout, {p: -grad for p, grad in grads.items()}))
-        now = _total([term for block in layout.blocks for term in block.grad_norm_sq()])
+        now = _total([term for _, term in layout.grad_norm_sq()])
         factor = math.sqrt(_total(batch.raw_norm_sq) / now) if now > 0 else 1.0  # Clipping and unscaling are undone.
         for p, grad in (grads := gradients(layout.params)).items():
             probe.add(layout, {p: grad * factor})

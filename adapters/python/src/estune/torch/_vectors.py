@@ -1,5 +1,6 @@
 """Inner products over all parameters, in few kernels and one transfer."""
 
+import itertools
 import math
 import pickle
 from collections import defaultdict
@@ -32,6 +33,10 @@ def real(tensor: Tensor) -> Tensor:
     if tensor.dtype in _EXACT:
         return tensor
     return real(torch.view_as_real(tensor.resolve_conj())) if tensor.is_complex() else tensor.float()
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.is_floating_point() and not tensor.is_sparse
 
 
 def is_by_rows(tensor: Tensor | None) -> bool:
@@ -233,6 +238,17 @@ class Layout:
         self.is_sharded = any(block.is_sharded for block in self.blocks)
         devices = {p.device for p in self.params}
         self.queue = next(filter(has_queue, devices), None) if len(devices) == 1 else None
+
+    def grad_norm_sq(self) -> Iterator[tuple[int, Tensor]]:
+        """The terms of ‖g‖², each with its group. A GPU takes a whole group's in a few kernels."""
+        for group, blocks in itertools.groupby(self.blocks, lambda block: block.group):
+            some = list(blocks)
+            grads = [] if self.queue is None else [g for b in some for p in b.params if (g := p.grad) is not None]
+            if len({g.dtype for g in grads}) == 1 and all(map(is_plain, grads)):
+                norms = _private.norms(grads, torch.promote_types(grads[0].dtype, torch.float32))
+                yield group, norms.dot(norms)
+            else:
+                yield from ((group, term) for block in some for term in block.grad_norm_sq())
 
     def _add_blocks(self, group: int, params: list[Tensor]) -> None:
         filling: dict[object, tuple[Block, int]] = {}
