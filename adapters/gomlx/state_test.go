@@ -16,6 +16,7 @@ import (
 	estune "github.com/estune/estune/adapters/gomlx"
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/signals"
 	"github.com/estune/estune/plugins/batchgrowth"
 	"github.com/estune/estune/plugins/tensorboard"
 )
@@ -74,6 +75,12 @@ func TestResumedRunEqualsTheUnbrokenOne(t *testing.T) {
 	}
 }
 
+// unaveraged is the latest automatic step in the units of the releases that did not average.
+func unaveraged(trainer *estune.Trainer) float64 {
+	s := &trainer.Chain().Last().Signals
+	return s.Number(signals.AutoStep).Or(0) * s.Number(signals.WarmUp).Or(0) * s.Number(signals.Decay).Or(0)
+}
+
 // The checkpoints are release 0.1.0's, after one and two of an update's three batches.
 func TestFormat1ResumesInTheMiddleOfAnUpdate(t *testing.T) {
 	momentum := optimizers()["momentum"]
@@ -92,7 +99,7 @@ func TestFormat1ResumesInTheMiddleOfAnUpdate(t *testing.T) {
 			t.Fatalf("from step %d: update %d has %d parts", stop, resumed.Chain().Steps(), got.Parts)
 		}
 		near(t, "the parts' norm", got.PartNormSq.Or(0), partNormSq, 1e-9)
-		near(t, "the step", resumed.Decision().StepSize, stepSize, 0.75)
+		near(t, "the step", unaveraged(resumed), stepSize, 0.75)
 	}
 }
 
@@ -124,7 +131,7 @@ func TestFormat2Resumes(t *testing.T) {
 			near(t, "the parts' norm", got.Observation.PartNormSq.Or(0), next.PartNormSq.Or(0), 1e-9)
 			near(t, "the distance", got.Observation.DistanceSq.Or(0), next.DistanceSq.Or(0), 1e-9)
 			near(t, "the curvature", got.Observation.Probe.Curvature, next.Probe.Curvature, 1e-9)
-			if ratio := got.Decision.StepSize / want.StepSize; ratio < 0.25 || ratio > 4 {
+			if ratio := unaveraged(resumed) / want.StepSize; ratio < 0.25 || ratio > 4 {
 				t.Errorf("%s: the step is %g times the release's", fixture, ratio)
 			}
 			run(t, resumed, stream{from: 20}, 10)

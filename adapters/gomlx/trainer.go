@@ -19,6 +19,7 @@ import (
 	"github.com/estune/estune/adapters/gomlx/internal/pass"
 	"github.com/estune/estune/adapters/gomlx/internal/pipeline"
 	"github.com/estune/estune/adapters/gomlx/internal/private"
+	"github.com/estune/estune/adapters/gomlx/internal/update"
 	"github.com/estune/estune/adapters/recipe"
 	"github.com/estune/estune/pkg/chain"
 )
@@ -68,16 +69,18 @@ func NewTrainer[M train.ModelFnCompatible](backend compute.Backend, store *model
 	return &Trainer{p.Trainer, p, options.Recipe.Logger}
 }
 
-func formOf(opt optimizer.Interface) (chain.Optimizer, error) {
+func formOf(opt optimizer.Interface) (update.Form, error) {
 	switch opt := opt.(type) {
 	case nil:
-		return chain.Optimizer{}, errors.New("the optimizer is nil")
+		return update.Form{}, errors.New("the optimizer is nil")
 	case *Momentum:
 		return formOf(*opt)
 	case Momentum:
-		return chain.Optimizer{Momentum: opt.Beta, Nesterov: opt.Nesterov}, opt.validate()
+		direct := opt
+		direct.Beta = 0
+		return update.Form{Optimizer: chain.Optimizer{Momentum: opt.Beta, Nesterov: opt.Nesterov}, Direct: direct}, opt.validate()
 	}
-	return chain.Optimizer{Measured: true}, nil
+	return update.Form{Optimizer: chain.Optimizer{Measured: true}}, nil
 }
 
 // Err is the error that keeps the Trainer from training, if there is one.

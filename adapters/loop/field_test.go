@@ -61,7 +61,9 @@ func TestScalingTheLossChangesOnlyUnits(t *testing.T) {
 	plain, scaled := newTrainer(t, standard()).run(t), newTrainer(t, standard())
 	scaled.factor = 1000
 	scaled.run(t).wantConverged(t)
-	nearAll(t, "a weight", scaled.X, plain.X, 1e-4)
+	if miss := math.Sqrt(reduce.DistanceSq(scaled.X, plain.X, nil) / reduce.GradNormSq(plain.X, nil)); !(miss < 1e-4) {
+		t.Errorf("the weights differ by %g of their norm", miss)
+	}
 	near(t, "the step", 1000*scaled.steps[100].Decision.StepSize, plain.steps[100].Decision.StepSize, 1e-6)
 	for signal, unit := range map[chain.Number]float64{signals.A: 1e3, signals.B: 1, signals.C: 1e6, signals.NoiseScale: 1, signals.L: 1e3} {
 		near(t, signal.Name(), scaled.steps[250].Signals.Number(signal).Or(-1), unit*plain.steps[250].Signals.Number(signal).Or(-2), 1e-6)

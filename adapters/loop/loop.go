@@ -28,6 +28,9 @@ type Options[T reduce.Float] struct {
 	Population int
 	// Optimizer describes SGD's or Adam's momentum. For any other optimizer, set only its Measured.
 	Optimizer chain.Optimizer
+	// Averages turns on averaging, for SGD or Adam. Whenever a decision has an Average, the loop must update with no
+	// momentum (β₁ = 0), and then call Tuner.Average.
+	Averages bool
 	// Metric is for optimizers that divide by a diagonal, as Adam does by √v̂ + ε. It writes to p what that diagonal
 	// will be once grad has entered it. It must leave the optimizer as it is, since the step may yet be skipped.
 	Metric func(p, grad []T)
@@ -37,7 +40,7 @@ type Options[T reduce.Float] struct {
 type Report[T reduce.Float] struct {
 	// Loss is the batch's mean loss.
 	Loss float64
-	// Weights are those at which the gradients were taken. The Tuner changes them only if LossAt is set.
+	// Weights are those at which the gradients were taken. The Tuner changes them only if LossAt or Options.Averages is set.
 	Weights []T
 	// GradientAt writes to grad, which starts as zeros, this batch's mean gradient at other weights. It is called on a
 	// few steps, to probe the curvature. It must change neither its weights, the model's statistics nor the random state.
@@ -102,6 +105,10 @@ type kept[T reduce.Float] struct {
 	// Good holds the weights and then each part of Report.State, as they were at the latest Decision.Keep.
 	Good [][]T
 
+	// Lead is that of chain.Average, and Fade that of an update that has yet to enter it.
+	Lead []T
+	Fade float64
+
 	Stopped bool
 
 	// Norms and SampleGrads belong to the unfinished batch.
@@ -161,6 +168,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	o := chain.Observation{
 		Loss: r.Loss, OwnStepSize: r.OwnStepSize, Optimizer: t.options.Optimizer, Budget: t.options.Budget,
 		Population: t.options.Population, FixedBatch: t.options.BatchSize == 0, CanGoBack: r.LossAt != nil, Late: r.Late,
+		CanAverage: t.options.Averages,
 	}
 	if err := t.check(&r); err != nil {
 		return nil, chain.Decision{}, err
@@ -181,6 +189,7 @@ func (t *Tuner[T]) Step(r Report[T]) ([]T, chain.Decision, error) {
 	if !d.Skip {
 		t.keep(r.Weights, grad, &d)
 	}
+	t.beginAverage(r.Weights, &d)
 	d.BatchSize = t.BatchSize()
 	return grad, d, nil
 }
@@ -190,6 +199,8 @@ func (t *Tuner[T]) check(r *Report[T]) error {
 	switch hasParts := t.batch.Samples() > 0 || len(r.Samples) > 0 || (r.Draw != nil && r.Grad == nil); {
 	case t.addErr != nil:
 		return t.addErr
+	case t.kept.Fade != 0:
+		return errNotAveraged
 	case len(r.Weights) == 0:
 		return errors.New("the report has no Weights")
 	case t.kept.Width != 0 && len(r.Weights) != t.kept.Width:

@@ -45,7 +45,14 @@ func (s *Server) withPlan(e *zerolog.Event) *zerolog.Event {
 	if plan.OwnFactor > 0 {
 		number(fields, "own_factor", plan.OwnFactor)
 	}
+	withAverage(fields, plan.Average)
 	return e.Dict("plan", number(number(fields, "max_loss", plan.MaxLoss), "max_grad_norm_sq", plan.MaxGradNormSq))
+}
+
+func withAverage(e *zerolog.Event, a chain.Average) {
+	if a.IsSet() {
+		e.Dict("average", number(number(e.CreateDict(), "push", a.Push), "fade", a.Fade))
+	}
 }
 
 func number(e *zerolog.Event, key string, x float64) *zerolog.Event {
@@ -60,6 +67,7 @@ func terseFields(e *zerolog.Event, in *chain.Input) {
 	if !d.Skip && d.AsksForBatch() {
 		e.Int("next_batch_size", d.BatchSize)
 	}
+	withAverage(e, d.Average)
 	if d.Measure != 0 {
 		e.Strs("measure", d.Measure.Names())
 	}

@@ -22,6 +22,8 @@ type Plan struct {
 	ShrinkAbove float64 `json:"shrink_above,omitzero"`
 	// OwnFactor, unless it is 0, says that the rate is at most the loop's own times this.
 	OwnFactor float64 `json:"own_factor,omitzero"`
+	// Average is that of the Decision. An update that is left out may count as one of zero.
+	Average Average `json:"average,omitzero"`
 	// The update is left out unless the loss is finite and at most MaxLoss, and the Euclidean ‖g‖² at most
 	// MaxGradNormSq. Both are finite in float32.
 	MaxLoss       float64 `json:"max_loss"`
@@ -145,7 +147,7 @@ func (c *Chain) nextPlan() Plan {
 	if !isOrdinary || c.draft.wait || c.in.Step+1 < firstSteps || o.Optimizer.TrialStep > 0 || d.StepSize == 0 {
 		return Plan{}
 	}
-	if c.draft.followsOwn {
+	if next.Average = d.Average; c.draft.followsOwn {
 		if next.OwnFactor = d.WantedStepSize / o.OwnStepSize.number; !usable(next.OwnFactor) || next.OwnFactor == 0 {
 			return Plan{}
 		}
@@ -176,6 +178,6 @@ func (c *Chain) settleLate() {
 	if !d.Limited() {
 		d.WantedStepSize = o.OwnStepSize.number * p.Plan.OwnFactor
 	}
-	d.StepSize = p.Plan.Rate(o.GradNormSq, o.OwnStepSize.number)
+	d.StepSize, d.Average = p.Plan.Rate(o.GradNormSq, o.OwnStepSize.number), p.Plan.Average
 	d.WantedStepSize = max(d.WantedStepSize, d.StepSize)
 }

@@ -38,6 +38,8 @@ type progress struct {
 	Clipping  clipping   `json:"clipping,omitzero"`
 	// Said holds the latest messages of NoteOnce.
 	Said []string `json:"said,omitempty"`
+	// Average is the step scheduler's latest, which stays in force with its step size.
+	Average Average `json:"average,omitzero"`
 	// Plan is for the coming step.
 	Plan   Plan   `json:"plan,omitzero"`
 	PutOff putOff `json:"put_off,omitzero"`
@@ -217,7 +219,9 @@ func (c *Chain) apply(l *link, out *Output) {
 	}
 	d.Measure |= out.Measure.withImplied()
 	c.askForBatch(l.spec.Name, out)
-	l.stepSize = out.StepSize
+	if l.stepSize = out.StepSize; l.spec.Role == StepScheduler {
+		c.progress.Average = out.Average
+	}
 	c.applyStepSize(l, out.Reason)
 	c.draft.add(l.spec.Role, out.StepSize, &out.Outlook)
 	if out.Stop {
@@ -241,7 +245,9 @@ func (c *Chain) applyStepSize(l *link, reason string) {
 	}
 	d.StepSize, d.StepRule, d.StepReason = step, l.spec.Name, reason
 	if l.spec.Role == StepScheduler {
-		d.WantedStepSize = step
+		if d.WantedStepSize = step; c.in.Observation.CanAverage {
+			d.Average = c.progress.Average
+		}
 	}
 }
 

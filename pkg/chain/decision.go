@@ -10,6 +10,8 @@ type Decision struct {
 	StepReason string `json:"step_reason,omitzero"`
 	// WantedStepSize is the step size before the limits.
 	WantedStepSize float64 `json:"wanted_step_size"`
+	// Average, for a loop that can average, says how this update is averaged. StepSize is then for its optimizer with no momentum.
+	Average Average `json:"average,omitzero"`
 	// BatchSize is the size that the scheduler BatchRule asks of the next batch, and BatchReason says why. If there is no
 	// such scheduler, it repeats the size of this batch.
 	BatchSize   int    `json:"batch_size"`

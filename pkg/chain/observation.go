@@ -61,6 +61,8 @@ type Observation struct {
 	FixedBatch bool `json:"fixed_batch,omitzero"`
 	// CanGoBack says that the loop carries out Decision.Keep and Decision.GoBack.
 	CanGoBack bool `json:"can_go_back,omitzero"`
+	// CanAverage says that the loop carries out Decision.Average.
+	CanAverage bool `json:"can_average,omitzero"`
 	// RefusedBatch is a batch size that the loop was asked for and could not fit.
 	RefusedBatch int `json:"refused_batch,omitzero"`
 	// Late says that the loop has carried out this step's Plan already. The weights are still measured as they were before.

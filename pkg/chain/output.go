@@ -12,6 +12,8 @@ import (
 type Output struct {
 	// StepSize is a StepScheduler's choice or the bound of a Limit or the Supervisor.
 	StepSize Value
+	// Average is a StepScheduler's, and counts only if the loop can average.
+	Average Average
 	// BatchSize is a BatchScheduler's choice; 0 keeps the batch.
 	BatchSize int
 	// Skip, from a Screen, drops the step.
@@ -76,6 +78,7 @@ func (o *Output) Readings() iter.Seq[Reading] {
 // Reset empties o and keeps its memory.
 func (o *Output) Reset() {
 	o.StepSize, o.BatchSize, o.Skip, o.Stop, o.Reason, o.Measure = Value{}, 0, false, false, "", 0
+	o.Average = Average{}
 	o.Keep, o.GoBack, o.Outlook = false, false, Outlook{}
 	o.Events, o.numbers, o.labels = o.Events[:0], o.numbers[:0], o.labels[:0]
 }
@@ -113,7 +116,7 @@ func (o *Output) Check(spec *Spec) error {
 			return fmt.Errorf("it set the signal %q, which it does not declare", w.signal.name)
 		}
 	}
-	return nil
+	return o.Average.check(spec.Role)
 }
 
 func declares(signals []Signal, slot int) bool {

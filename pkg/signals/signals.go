@@ -70,6 +70,8 @@ var (
 	WarmUp = chain.NewNumber("warm_up")
 	// Decay falls from 1 towards its end.
 	Decay = chain.NewNumber("decay")
+	// Travel is how far the automatic step is on course to move the weights over the run, as a share of their first norm.
+	Travel = chain.NewNumber("travel")
 	// SupportedStep is the step size that the loss, the curvature or the size of the weights speaks for. Unlike AutoStep
 	// it owes nothing to the distance travelled, which a step that is too large would inflate.
 	SupportedStep = chain.NewNumber("supported_step")

@@ -14,6 +14,9 @@ const (
 	// A preconditioner moves every weight, and bears a share of that: the second if it is measured.
 	preconditionedShare, measuredShare = 0.48, 0.68
 
+	// L along the step is far below the largest curvature, so only this share of the step of best descent is safe.
+	descentFactor = 0.3
+
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
 	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2
 	// The distance is spread over at least horizonShare of the run. Without one, a run counts as openLength steps long.
@@ -87,7 +90,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 }
 
 // proven is the allowance that the run has shown that it can use.
-func (e *evidence) proven() float64 { return e.trust * max(e.low, e.descent) }
+func (e *evidence) proven() float64 { return e.trust * max(e.low, descentFactor*e.descent) }
 
 func (e *evidence) allowance(isBounded bool) float64 {
 	reach := max(e.travelled, e.start)

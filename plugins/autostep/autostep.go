@@ -78,7 +78,7 @@ func (*Plugin) Spec() chain.Spec {
 		Doc:      "Finds the step size that the run's measurements support, with its warm-up and decay.",
 		Needs:    []chain.Signal{signals.LossSlope, signals.SecondMoment},
 		Uses:     []chain.Signal{signals.LossSlopeError, signals.LongSecondMoment, signals.Persistence, signals.NoiseScale, signals.L},
-		Provides: []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay, signals.SupportedStep},
+		Provides: []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay, signals.Travel, signals.SupportedStep},
 	}
 }
 
@@ -117,6 +117,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	}
 	if allowance > 0 {
 		s.LogAllowance += weight * (math.Log(min(allowance, chain.MaxMagnitude)) - s.LogAllowance)
+	}
+	if e.start > 0 {
+		out.Set(signals.Travel, min(normShare*math.Exp(s.LogAllowance)/e.start, chain.MaxMagnitude))
 	}
 	gain := o.Optimizer.Gain()
 	out.Set(signals.SupportedStep, min(p.supported(&e, o)/second/gain, chain.MaxMagnitude))

@@ -1,7 +1,7 @@
 // Package batchgrowth doubles the batch while the fitted noise says that this pays.
 //
 // Below the noise scale tr Σ/‖∇f‖², a batch of twice the size bears nearly twice the step, so half the updates make
-// the same progress on the same samples. Above it they do not.
+// the same progress on the same samples. Above it they do not, nor where the curvature leaves no room for that step.
 package batchgrowth
 
 import (
@@ -30,6 +30,8 @@ const (
 	minBatchesSeen = 100
 	// minUpdatesLeft must remain at the new size, for the decay to act on.
 	minUpdatesLeft = 20
+	// The automatic step, as one of plain SGD, must be under room/L, so that twice that is stable.
+	room = 1.0
 )
 
 type state struct {
@@ -61,7 +63,7 @@ func (*Plugin) Spec() chain.Spec {
 		Name: Name, Role: chain.BatchScheduler, StateVersion: 1,
 		Doc:   "Doubles the batch while the fitted noise says that this pays.",
 		Needs: []chain.Signal{signals.NoiseScale},
-		Uses:  []chain.Signal{signals.Decay},
+		Uses:  []chain.Signal{signals.AutoStep, signals.L},
 	}
 }
 
@@ -105,12 +107,9 @@ func (p *Plugin) reasonToDouble(in *chain.Input) string {
 	if budget > 0 && (samples < earlyShare*budget || budget-samples < minUpdatesLeft*next) {
 		return ""
 	}
-	switch noiseScale := in.Signals.Number(signals.NoiseScale).Or(0); {
-	case noiseScale > next:
-		return "the noise scale is above twice the batch"
-	case noiseScale > next/2 && factor*in.Signals.Number(signals.Decay).Or(1) <= 1:
-		// This takes the step no higher than it has been, so it needs less evidence.
-		return "the noise scale is above the batch, and growth can stand in for the step's decay"
+	autoStep, smoothness := in.Signals.Number(signals.AutoStep).Or(0), in.Signals.Number(signals.L).Or(0)
+	if in.Signals.Number(signals.NoiseScale).Or(0) <= next || autoStep*o.Optimizer.Gain()*smoothness > room {
+		return ""
 	}
-	return ""
+	return "the noise scale is above twice the batch, and the curvature has room for twice the step"
 }

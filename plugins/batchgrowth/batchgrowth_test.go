@@ -1,7 +1,6 @@
 package batchgrowth_test
 
 import (
-	"cmp"
 	"slices"
 	"testing"
 
@@ -14,9 +13,9 @@ import (
 type run struct {
 	maxFactor, population int
 	// budget is in batches of the first size.
-	budget            int64
-	noiseScale, decay float64
-	isFixed           bool
+	budget                 int64
+	noiseScale, smoothness float64
+	isFixed                bool
 	// room is the largest batch that fits.
 	room int
 }
@@ -24,7 +23,7 @@ type run struct {
 // sizes returns the batch that each of 1,000 updates asks for.
 func (c run) sizes(t *testing.T) (sizes []int) {
 	r := plugintest.New(t, plugintest.Must(batchgrowth.New(batchgrowth.Settings{MaxFactor: c.maxFactor})))
-	r.Given = plugintest.Signals{signals.NoiseScale: c.noiseScale, signals.Decay: cmp.Or(c.decay, 1)}
+	r.Given = plugintest.Signals{signals.NoiseScale: c.noiseScale, signals.AutoStep: 0.1, signals.L: c.smoothness}
 	for range 1000 {
 		if c.room > 0 && r.AskedBatch() > c.room {
 			if err := r.RefuseBatch(); err != nil {
@@ -50,10 +49,8 @@ func TestEachConditionOfGrowth(t *testing.T) {
 		"a batch that is fixed":           {run{noiseScale: 1e6, isFixed: true}, nil},
 		"noise over the doubled batch":    {run{noiseScale: 17}, []int{200}},
 		"noise under it":                  {run{noiseScale: 15}, nil},
-		"noise under it, and a decay":     {run{noiseScale: 9, decay: 0.5}, []int{200}},
-		"enough decay for one doubling":   {run{noiseScale: 20, decay: 0.5}, []int{200}},
-		"too little decay":                {run{noiseScale: 9, decay: 0.51}, nil},
-		"noise under the present batch":   {run{noiseScale: 7, decay: 0.1}, nil},
+		"room for twice the step":         {run{noiseScale: 17, smoothness: 9.9}, []int{200}},
+		"no room for that":                {run{noiseScale: 1e6, smoothness: 10.1}, nil},
 		"a tenth of the run, 40 per size": {run{noiseScale: 1e6, budget: 8000}, []int{800, 840, 880, 951}},
 		"room for 20 updates":             {run{noiseScale: 1e6, budget: 240}, []int{200}},
 		"no room for them":                {run{noiseScale: 1e6, budget: 239}, nil},

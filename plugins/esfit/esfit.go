@@ -167,7 +167,9 @@ func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 		s.Waiting = 0
 	}
 	if wait == 0 {
-		wait = min(lastPatience, firstPatience+in.Step/5)
+		if wait = min(lastPatience, firstPatience+in.Step/5); s.NeedsProbe {
+			wait = min(lastPatience, firstPatience+in.Step*2/3) // Probes cost too much to add to those for L.
+		}
 	}
 	if s.Waiting++; s.Waiting >= wait {
 		if out.Measure = chain.MeasureNoise; s.NeedsProbe {

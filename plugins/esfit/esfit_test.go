@@ -187,7 +187,7 @@ func TestRequests(t *testing.T) {
 		"probes supply samples": {volunteers: chain.MeasureProbe},
 		"only on request":       {answers: chain.MeasureNoise, least: 15, most: 30},
 		"at an interval":        {settings: esfit.Settings{Interval: 10}, answers: chain.MeasureNoise, volunteers: chain.MeasureProbe, least: 100, most: 100},
-		"never a sample":        {least: 15, most: 30, warnings: 1},
+		"never a sample":        {least: 8, most: 15, warnings: 1},
 	} {
 		p, m := estest.New(5), newMonitor(t, c.settings)
 		requests, warnings, next := 0, 0, 0

@@ -76,7 +76,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	auto, ok := in.Signals.Number(signals.AutoStep).Get()
 	warmUp, autoDecay := in.Signals.Number(signals.WarmUp).Or(1), in.Signals.Number(signals.Decay).Or(1)
 	// In a chain that has the guard and chooses the step itself, there is nothing to replace.
-	if !ok || wanted == 0 || wanted == auto*warmUp*autoDecay {
+	if !ok || wanted == 0 || wanted == auto*warmUp*autoDecay || in.Decision.Average.IsSet() {
 		return nil
 	}
 	if o := in.Observation.Optimizer; o.Measured && o.SteadyGain == 0 {

@@ -30,6 +30,9 @@ func (c *ceiling) lower(step int64) {
 }
 
 func shapeOf(in *chain.Input) float64 {
+	if in.Decision.Average.IsSet() {
+		return in.Signals.Number(signals.WarmUp).Or(1)
+	}
 	return in.Signals.Number(signals.WarmUp).Or(1) * in.Signals.Number(signals.Decay).Or(1)
 }
 
@@ -39,6 +42,9 @@ func (c *ceiling) apply(in *chain.Input, out *chain.Output, isSuspect bool) {
 	if c.Height > 0 {
 		since := float64(in.Step - c.Since)
 		auto := in.Signals.Number(signals.AutoStep).Or(math.Inf(1))
+		if in.Decision.Average.IsSet() {
+			auto = math.Inf(1) // The scheduler's step is automatic, and in other units.
+		}
 		peak := min(auto, c.Height*(1+since/float64(c.Since+liftSteps)))
 		bound := min(peak*shape*min(1, (since+1)/warmUpSteps), chain.MaxMagnitude)
 		step, out.StepSize, out.Reason = min(step, bound), chain.Known(bound), "the run has collapsed at a larger step"

@@ -20,6 +20,10 @@ type Settings struct {
 const (
 	defaultInterval = 100
 	window          = 5
+	// unanswered is the number of requests after which a loop is taken to have no probes.
+	unanswered = 7
+	// The gap before a probe is gapShare of the steps so far, so that a short run has few.
+	gapShare = 0.6
 )
 
 type state struct {
@@ -62,7 +66,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		s.Probes = min(s.Probes+1, window)
 		s.L += (curvature - s.L) / float64(s.Probes)
 	} else if in.Requested.Has(chain.MeasureProbe) && s.Probes == 0 {
-		if s.Missed++; s.Missed == 10 {
+		if s.Missed++; s.Missed == unanswered {
 			out.Emit(chain.EventUnavailable, "the loop has answered no probe, so L is unknown and the step has no cap")
 		}
 	}
@@ -75,7 +79,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if in.Requested.Has(chain.MeasureProbe) {
 		s.Waiting = 0
 	}
-	if s.Waiting++; s.Waiting >= min(p.interval, in.Step/6) {
+	if s.Waiting++; s.Waiting >= min(p.interval, int64(gapShare*float64(in.Step))) {
 		out.Measure = chain.MeasureProbe
 	}
 	return nil

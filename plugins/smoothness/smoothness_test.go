@@ -53,7 +53,7 @@ func TestTheGapBetweenProbesGrowsFromOneToTheInterval(t *testing.T) {
 				gaps, last = append(gaps, k-last), k
 			}
 		}
-		if gaps[9] != 1 || !slices.IsSorted(gaps) || slices.Max(gaps) != want || len(r.Events) > 0 {
+		if !slices.Equal(gaps[:6], []int{1, 1, 1, 1, 3, 7}) || !slices.IsSorted(gaps) || slices.Max(gaps) != want || len(r.Events) > 0 {
 			t.Errorf("interval %d: the gaps are %v, and the events %v", interval, gaps, r.Events)
 		}
 	}

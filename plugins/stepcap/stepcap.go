@@ -15,8 +15,8 @@ const (
 	// A step over nearShare of the cap has L measured every nearInterval steps.
 	nearShare    = 0.5
 	nearInterval = 10
-	// A step that is untestedRatio times any that has been probed is probed at once.
-	untestedRatio = 2
+	// A step that is untestedRatio times any that has been probed is probed at once, unless it is under farShare of the cap.
+	untestedRatio, farShare = 2, 0.1
 )
 
 type state struct {
@@ -53,7 +53,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		return nil
 	}
 	b := max(1, in.Signals.Number(signals.B).Or(1))
-	limit := min(in.Observation.Optimizer.StabilityLimit()/(smoothness*b), chain.MaxMagnitude)
+	limit := min(in.Update().StabilityLimit()/(smoothness*b), chain.MaxMagnitude)
 	out.Set(signals.StepCap, limit)
 	if !p.enforce {
 		return nil
@@ -64,7 +64,7 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if s.SinceProbe = min(s.SinceProbe+1, nearInterval); in.Requested.Has(chain.MeasureProbe) {
 		s.SinceProbe = 1
 	}
-	if step > untestedRatio*s.Tested || step > nearShare*limit && s.SinceProbe == nearInterval {
+	if step > max(untestedRatio*s.Tested, farShare*limit) || step > nearShare*limit && s.SinceProbe == nearInterval {
 		s.Tested, out.Measure = max(s.Tested, step), chain.MeasureProbe
 	}
 	return nil

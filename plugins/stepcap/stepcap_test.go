@@ -83,8 +83,9 @@ func TestARiskyStepIsProbed(t *testing.T) {
 		"under half of the cap": {0.49, 0.49, []int{0}},
 		"over half of it":       {0.51, 0.51, []int{0, 10, 20}},
 		"far over it":           {5, 50, []int{0, 10, 20}},
-		"nearly doubled":        {0.1, 0.19, []int{0}},
-		"more than doubled":     {0.1, 0.21, []int{0, 5}},
+		"nearly doubled":        {0.2, 0.39, []int{0}},
+		"more than doubled":     {0.2, 0.41, []int{0, 5}},
+		"far under the cap":     {0.01, 0.09, nil},
 	} {
 		r, own := plugintest.New(t, stepcap.New(true)), c.first
 		r.Given[signals.L] = 2

@@ -16,8 +16,9 @@ const Name = "stepsize"
 
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
-	Schedule schedule.Kind `json:"schedule" doc:"constant, harmonic, polynomial or cosine. By default the automatic step has its own decay, and the loop's own step has none."`
-	Power    float64       `json:"power" doc:"The polynomial schedule's exponent, between 0 and 1. Default 0.5."`
+	Schedule  schedule.Kind `json:"schedule" doc:"constant, harmonic, polynomial or cosine. By default the automatic step has its own decay, and the loop's own step has none."`
+	Power     float64       `json:"power" doc:"The polynomial schedule's exponent, between 0 and 1. Default 0.5."`
+	NoAverage bool          `json:"no_average" doc:"Keep the optimizer's momentum and decay the automatic step, in place of averaging the weights. A named schedule does so too."`
 }
 
 const (
@@ -29,7 +30,8 @@ const (
 type state struct {
 	FirstBatch int `json:"first_batch"`
 	// Growth is the batch that the chain last asked for, over the first.
-	Growth float64 `json:"growth"`
+	Growth      float64 `json:"growth"`
+	IsAveraging bool    `json:"is_averaging,omitzero"`
 }
 
 // Plugin is the step scheduler.
@@ -59,6 +61,7 @@ func (p *Plugin) Spec() chain.Spec {
 	}
 	if !p.own {
 		spec.Needs = []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay}
+		spec.Uses = []chain.Signal{signals.Travel}
 	}
 	return spec
 }
@@ -88,6 +91,8 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	decay := in.Signals.Number(signals.Decay).Or(1)
 	if p.settings.Schedule != "" {
 		decay = p.factor(in)
+	} else if p.averages(in) {
+		decay = p.average(in, out)
 	}
 	step := in.Signals.Number(signals.AutoStep).Or(0) * in.Signals.Number(signals.WarmUp).Or(1) * decay
 	out.StepSize, out.Reason = chain.Known(step), "the automatic step size"

@@ -47,7 +47,7 @@ func (j *job) trainProdigy() float64 {
 // trainTuned reports only the batch's gradient, as most loops do.
 func (j *job) trainTuned(m Method, options recipe.Options, own rates) (figure float64, err error) {
 	t, o := j.task, newOptimizer(j.task.Optimizer, j.net)
-	settings := loop.Options[float32]{Chain: options, Optimizer: o.form()}
+	settings := loop.Options[float32]{Chain: options, Optimizer: o.form(), Averages: true}
 	if !m.UnknownLength {
 		settings.Budget = int64(t.Steps * t.Batch)
 	}
@@ -78,7 +78,13 @@ func (j *job) trainTuned(m Method, options recipe.Options, own rates) (figure fl
 			return 0, err
 		}
 		if !decision.Skip {
+			if o.beta = beta1; decision.Average.IsSet() {
+				o.beta = 0
+			}
 			o.step(j.weights, grad, decision.StepSize)
+			if err := tuner.Average(j.weights); err != nil {
+				return 0, err
+			}
 		}
 	}
 	return j.figure(), nil

@@ -32,13 +32,15 @@ type optimizer struct {
 	kind   optimizerKind
 	net    *network
 	update []float32
+	// beta is the momentum of SGD or Adam.
+	beta float32
 	// steps is a slice so that recovery can put it back with the moments.
 	first, second, steps []float32
 }
 
 func newOptimizer(kind optimizerKind, net *network) *optimizer {
 	size := net.size
-	return &optimizer{kind, net, make([]float32, size), make([]float32, size), make([]float32, size), make([]float32, 1)}
+	return &optimizer{kind, net, make([]float32, size), beta1, make([]float32, size), make([]float32, size), make([]float32, 1)}
 }
 
 func (o *optimizer) form() chain.Optimizer {
@@ -83,16 +85,16 @@ func (o *optimizer) step(weights, grad []float32, rate float64) {
 // direction sets a stretch of the update.
 func (o *optimizer) direction(kind optimizerKind, grad []float32, from, to int) {
 	first, second, update := o.first[from:to], o.second[from:to], o.update[from:to]
-	debias1, debias2 := o.debias(beta1), o.debias(beta2)
+	debias1, debias2 := o.debias(float64(o.beta)), o.debias(beta2)
 	for i, g := range grad[from:to] {
 		switch kind {
 		case sgd:
 			update[i] = g
 		case momentum:
-			first[i] = beta1*first[i] + g
+			first[i] = o.beta*first[i] + g
 			update[i] = first[i]
 		case adam:
-			first[i], second[i] = beta1*first[i]+(1-beta1)*g, beta2*second[i]+(1-beta2)*g*g
+			first[i], second[i] = o.beta*first[i]+(1-o.beta)*g, beta2*second[i]+(1-beta2)*g*g
 			update[i] = first[i] * debias1 / (sqrt(second[i]*debias2) + epsilon)
 		case rmsProp:
 			second[i] = 0.99*second[i] + 0.01*g*g

@@ -693,6 +693,7 @@ type Observation struct {
 	KeptLoss         *float64               `protobuf:"fixed64,18,opt,name=kept_loss,json=keptLoss,proto3,oneof" json:"kept_loss,omitempty"`
 	CanGoBack        bool                   `protobuf:"varint,19,opt,name=can_go_back,json=canGoBack,proto3" json:"can_go_back,omitempty"`
 	Late             bool                   `protobuf:"varint,20,opt,name=late,proto3" json:"late,omitempty"`
+	CanAverage       bool                   `protobuf:"varint,21,opt,name=can_average,json=canAverage,proto3" json:"can_average,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -863,6 +864,13 @@ func (x *Observation) GetCanGoBack() bool {
 func (x *Observation) GetLate() bool {
 	if x != nil {
 		return x.Late
+	}
+	return false
+}
+
+func (x *Observation) GetCanAverage() bool {
+	if x != nil {
+		return x.CanAverage
 	}
 	return false
 }
@@ -1118,6 +1126,7 @@ type Decision struct {
 	Keep           bool                   `protobuf:"varint,11,opt,name=keep,proto3" json:"keep,omitempty"`
 	GoBack         bool                   `protobuf:"varint,12,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
 	BatchRule      string                 `protobuf:"bytes,13,opt,name=batch_rule,json=batchRule,proto3" json:"batch_rule,omitempty"`
+	Average        *Average               `protobuf:"bytes,14,opt,name=average,proto3" json:"average,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -1243,6 +1252,65 @@ func (x *Decision) GetBatchRule() string {
 	return ""
 }
 
+func (x *Decision) GetAverage() *Average {
+	if x != nil {
+		return x.Average
+	}
+	return nil
+}
+
+type Average struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Push          float64                `protobuf:"fixed64,1,opt,name=push,proto3" json:"push,omitempty"`
+	Fade          float64                `protobuf:"fixed64,2,opt,name=fade,proto3" json:"fade,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Average) Reset() {
+	*x = Average{}
+	mi := &file_plugin_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Average) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Average) ProtoMessage() {}
+
+func (x *Average) ProtoReflect() protoreflect.Message {
+	mi := &file_plugin_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Average.ProtoReflect.Descriptor instead.
+func (*Average) Descriptor() ([]byte, []int) {
+	return file_plugin_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Average) GetPush() float64 {
+	if x != nil {
+		return x.Push
+	}
+	return 0
+}
+
+func (x *Average) GetFade() float64 {
+	if x != nil {
+		return x.Fade
+	}
+	return 0
+}
+
 type Event struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1254,7 +1322,7 @@ type Event struct {
 
 func (x *Event) Reset() {
 	*x = Event{}
-	mi := &file_plugin_proto_msgTypes[14]
+	mi := &file_plugin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1266,7 +1334,7 @@ func (x *Event) String() string {
 func (*Event) ProtoMessage() {}
 
 func (x *Event) ProtoReflect() protoreflect.Message {
-	mi := &file_plugin_proto_msgTypes[14]
+	mi := &file_plugin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1279,7 +1347,7 @@ func (x *Event) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Event.ProtoReflect.Descriptor instead.
 func (*Event) Descriptor() ([]byte, []int) {
-	return file_plugin_proto_rawDescGZIP(), []int{14}
+	return file_plugin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Event) GetName() string {
@@ -1318,13 +1386,14 @@ type Output struct {
 	Keep          bool     `protobuf:"varint,10,opt,name=keep,proto3" json:"keep,omitempty"`
 	GoBack        bool     `protobuf:"varint,11,opt,name=go_back,json=goBack,proto3" json:"go_back,omitempty"`
 	Outlook       *Outlook `protobuf:"bytes,12,opt,name=outlook,proto3" json:"outlook,omitempty"`
+	Average       *Average `protobuf:"bytes,13,opt,name=average,proto3" json:"average,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Output) Reset() {
 	*x = Output{}
-	mi := &file_plugin_proto_msgTypes[15]
+	mi := &file_plugin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1336,7 +1405,7 @@ func (x *Output) String() string {
 func (*Output) ProtoMessage() {}
 
 func (x *Output) ProtoReflect() protoreflect.Message {
-	mi := &file_plugin_proto_msgTypes[15]
+	mi := &file_plugin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1349,7 +1418,7 @@ func (x *Output) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Output.ProtoReflect.Descriptor instead.
 func (*Output) Descriptor() ([]byte, []int) {
-	return file_plugin_proto_rawDescGZIP(), []int{15}
+	return file_plugin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Output) GetStepSize() float64 {
@@ -1436,6 +1505,13 @@ func (x *Output) GetOutlook() *Outlook {
 	return nil
 }
 
+func (x *Output) GetAverage() *Average {
+	if x != nil {
+		return x.Average
+	}
+	return nil
+}
+
 type Outlook struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Wait          bool                   `protobuf:"varint,1,opt,name=wait,proto3" json:"wait,omitempty"`
@@ -1449,7 +1525,7 @@ type Outlook struct {
 
 func (x *Outlook) Reset() {
 	*x = Outlook{}
-	mi := &file_plugin_proto_msgTypes[16]
+	mi := &file_plugin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1461,7 +1537,7 @@ func (x *Outlook) String() string {
 func (*Outlook) ProtoMessage() {}
 
 func (x *Outlook) ProtoReflect() protoreflect.Message {
-	mi := &file_plugin_proto_msgTypes[16]
+	mi := &file_plugin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1474,7 +1550,7 @@ func (x *Outlook) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Outlook.ProtoReflect.Descriptor instead.
 func (*Outlook) Descriptor() ([]byte, []int) {
-	return file_plugin_proto_rawDescGZIP(), []int{16}
+	return file_plugin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Outlook) GetWait() bool {
@@ -1524,7 +1600,7 @@ type StateChunk struct {
 
 func (x *StateChunk) Reset() {
 	*x = StateChunk{}
-	mi := &file_plugin_proto_msgTypes[17]
+	mi := &file_plugin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1536,7 +1612,7 @@ func (x *StateChunk) String() string {
 func (*StateChunk) ProtoMessage() {}
 
 func (x *StateChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_plugin_proto_msgTypes[17]
+	mi := &file_plugin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1549,7 +1625,7 @@ func (x *StateChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StateChunk.ProtoReflect.Descriptor instead.
 func (*StateChunk) Descriptor() ([]byte, []int) {
-	return file_plugin_proto_rawDescGZIP(), []int{17}
+	return file_plugin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *StateChunk) GetData() []byte {
@@ -1612,7 +1688,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\asignals\x18\x06 \x03(\v2\x19.estune.plugin.v1.ReadingR\asignals\x126\n" +
 	"\bdecision\x18\a \x01(\v2\x1a.estune.plugin.v1.DecisionR\bdecision\x12/\n" +
 	"\x06events\x18\b \x03(\v2\x17.estune.plugin.v1.EventR\x06events\x12$\n" +
-	"\x0elast_step_size\x18\t \x01(\x01R\flastStepSize\"\xd2\x06\n" +
+	"\x0elast_step_size\x18\t \x01(\x01R\flastStepSize\"\xf3\x06\n" +
 	"\vObservation\x12\x12\n" +
 	"\x04loss\x18\x01 \x01(\x01R\x04loss\x12\x1d\n" +
 	"\n" +
@@ -1642,7 +1718,9 @@ const file_plugin_proto_rawDesc = "" +
 	"\rrefused_batch\x18\x11 \x01(\x03R\frefusedBatch\x12 \n" +
 	"\tkept_loss\x18\x12 \x01(\x01H\x06R\bkeptLoss\x88\x01\x01\x12\x1e\n" +
 	"\vcan_go_back\x18\x13 \x01(\bR\tcanGoBack\x12\x12\n" +
-	"\x04late\x18\x14 \x01(\bR\x04lateB\x16\n" +
+	"\x04late\x18\x14 \x01(\bR\x04late\x12\x1f\n" +
+	"\vcan_average\x18\x15 \x01(\bR\n" +
+	"canAverageB\x16\n" +
 	"\x14_metric_grad_norm_sqB\x0f\n" +
 	"\r_part_norm_sqB\x10\n" +
 	"\x0e_grad_varianceB\x0e\n" +
@@ -1674,7 +1752,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x05parts\x18\x01 \x01(\x03R\x05parts\x12\x12\n" +
 	"\x04loss\x18\x02 \x01(\x01R\x04loss\x12)\n" +
 	"\x11full_grad_norm_sq\x18\x03 \x01(\x01R\x0efullGradNormSq\x12\x14\n" +
-	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\x80\x03\n" +
+	"\x05noise\x18\x04 \x01(\x01R\x05noise\"\xb5\x03\n" +
 	"\bDecision\x12\x1b\n" +
 	"\tstep_size\x18\x01 \x01(\x01R\bstepSize\x12\x1b\n" +
 	"\tstep_rule\x18\x02 \x01(\tR\bstepRule\x12\x1f\n" +
@@ -1693,11 +1771,15 @@ const file_plugin_proto_rawDesc = "" +
 	"\x04keep\x18\v \x01(\bR\x04keep\x12\x17\n" +
 	"\ago_back\x18\f \x01(\bR\x06goBack\x12\x1d\n" +
 	"\n" +
-	"batch_rule\x18\r \x01(\tR\tbatchRule\"M\n" +
+	"batch_rule\x18\r \x01(\tR\tbatchRule\x123\n" +
+	"\aaverage\x18\x0e \x01(\v2\x19.estune.plugin.v1.AverageR\aaverage\"1\n" +
+	"\aAverage\x12\x12\n" +
+	"\x04push\x18\x01 \x01(\x01R\x04push\x12\x12\n" +
+	"\x04fade\x18\x02 \x01(\x01R\x04fade\"M\n" +
 	"\x05Event\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06plugin\x18\x02 \x01(\tR\x06plugin\x12\x18\n" +
-	"\amessage\x18\x03 \x01(\tR\amessage\"\x9e\x03\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\"\xd3\x03\n" +
 	"\x06Output\x12 \n" +
 	"\tstep_size\x18\x01 \x01(\x01H\x00R\bstepSize\x88\x01\x01\x12\x1d\n" +
 	"\n" +
@@ -1712,7 +1794,8 @@ const file_plugin_proto_rawDesc = "" +
 	"\x04keep\x18\n" +
 	" \x01(\bR\x04keep\x12\x17\n" +
 	"\ago_back\x18\v \x01(\bR\x06goBack\x123\n" +
-	"\aoutlook\x18\f \x01(\v2\x19.estune.plugin.v1.OutlookR\aoutlookB\f\n" +
+	"\aoutlook\x18\f \x01(\v2\x19.estune.plugin.v1.OutlookR\aoutlook\x123\n" +
+	"\aaverage\x18\r \x01(\v2\x19.estune.plugin.v1.AverageR\aaverageB\f\n" +
 	"\n" +
 	"_step_sizeB\b\n" +
 	"\x06_error\"\xd1\x01\n" +
@@ -1759,7 +1842,7 @@ func file_plugin_proto_rawDescGZIP() []byte {
 }
 
 var file_plugin_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_plugin_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_plugin_proto_goTypes = []any{
 	(Measure)(0),        // 0: estune.plugin.v1.Measure
 	(*Empty)(nil),       // 1: estune.plugin.v1.Empty
@@ -1776,10 +1859,11 @@ var file_plugin_proto_goTypes = []any{
 	(*Optimizer)(nil),   // 12: estune.plugin.v1.Optimizer
 	(*NoiseSample)(nil), // 13: estune.plugin.v1.NoiseSample
 	(*Decision)(nil),    // 14: estune.plugin.v1.Decision
-	(*Event)(nil),       // 15: estune.plugin.v1.Event
-	(*Output)(nil),      // 16: estune.plugin.v1.Output
-	(*Outlook)(nil),     // 17: estune.plugin.v1.Outlook
-	(*StateChunk)(nil),  // 18: estune.plugin.v1.StateChunk
+	(*Average)(nil),     // 15: estune.plugin.v1.Average
+	(*Event)(nil),       // 16: estune.plugin.v1.Event
+	(*Output)(nil),      // 17: estune.plugin.v1.Output
+	(*Outlook)(nil),     // 18: estune.plugin.v1.Outlook
+	(*StateChunk)(nil),  // 19: estune.plugin.v1.StateChunk
 }
 var file_plugin_proto_depIdxs = []int32{
 	3,  // 0: estune.plugin.v1.Description.settings:type_name -> estune.plugin.v1.Setting
@@ -1791,29 +1875,31 @@ var file_plugin_proto_depIdxs = []int32{
 	13, // 6: estune.plugin.v1.Input.noise:type_name -> estune.plugin.v1.NoiseSample
 	7,  // 7: estune.plugin.v1.Input.signals:type_name -> estune.plugin.v1.Reading
 	14, // 8: estune.plugin.v1.Input.decision:type_name -> estune.plugin.v1.Decision
-	15, // 9: estune.plugin.v1.Input.events:type_name -> estune.plugin.v1.Event
+	16, // 9: estune.plugin.v1.Input.events:type_name -> estune.plugin.v1.Event
 	11, // 10: estune.plugin.v1.Observation.probe:type_name -> estune.plugin.v1.Probe
 	12, // 11: estune.plugin.v1.Observation.optimizer:type_name -> estune.plugin.v1.Optimizer
-	15, // 12: estune.plugin.v1.Output.events:type_name -> estune.plugin.v1.Event
-	7,  // 13: estune.plugin.v1.Output.signals:type_name -> estune.plugin.v1.Reading
-	17, // 14: estune.plugin.v1.Output.outlook:type_name -> estune.plugin.v1.Outlook
-	1,  // 15: estune.plugin.v1.Plugin.Describe:input_type -> estune.plugin.v1.Empty
-	4,  // 16: estune.plugin.v1.Plugin.Configure:input_type -> estune.plugin.v1.Settings
-	8,  // 17: estune.plugin.v1.Plugin.Steps:input_type -> estune.plugin.v1.StepRequest
-	1,  // 18: estune.plugin.v1.Plugin.Save:input_type -> estune.plugin.v1.Empty
-	18, // 19: estune.plugin.v1.Plugin.Restore:input_type -> estune.plugin.v1.StateChunk
-	1,  // 20: estune.plugin.v1.Plugin.Close:input_type -> estune.plugin.v1.Empty
-	2,  // 21: estune.plugin.v1.Plugin.Describe:output_type -> estune.plugin.v1.Description
-	5,  // 22: estune.plugin.v1.Plugin.Configure:output_type -> estune.plugin.v1.Spec
-	16, // 23: estune.plugin.v1.Plugin.Steps:output_type -> estune.plugin.v1.Output
-	18, // 24: estune.plugin.v1.Plugin.Save:output_type -> estune.plugin.v1.StateChunk
-	1,  // 25: estune.plugin.v1.Plugin.Restore:output_type -> estune.plugin.v1.Empty
-	1,  // 26: estune.plugin.v1.Plugin.Close:output_type -> estune.plugin.v1.Empty
-	21, // [21:27] is the sub-list for method output_type
-	15, // [15:21] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	15, // 12: estune.plugin.v1.Decision.average:type_name -> estune.plugin.v1.Average
+	16, // 13: estune.plugin.v1.Output.events:type_name -> estune.plugin.v1.Event
+	7,  // 14: estune.plugin.v1.Output.signals:type_name -> estune.plugin.v1.Reading
+	18, // 15: estune.plugin.v1.Output.outlook:type_name -> estune.plugin.v1.Outlook
+	15, // 16: estune.plugin.v1.Output.average:type_name -> estune.plugin.v1.Average
+	1,  // 17: estune.plugin.v1.Plugin.Describe:input_type -> estune.plugin.v1.Empty
+	4,  // 18: estune.plugin.v1.Plugin.Configure:input_type -> estune.plugin.v1.Settings
+	8,  // 19: estune.plugin.v1.Plugin.Steps:input_type -> estune.plugin.v1.StepRequest
+	1,  // 20: estune.plugin.v1.Plugin.Save:input_type -> estune.plugin.v1.Empty
+	19, // 21: estune.plugin.v1.Plugin.Restore:input_type -> estune.plugin.v1.StateChunk
+	1,  // 22: estune.plugin.v1.Plugin.Close:input_type -> estune.plugin.v1.Empty
+	2,  // 23: estune.plugin.v1.Plugin.Describe:output_type -> estune.plugin.v1.Description
+	5,  // 24: estune.plugin.v1.Plugin.Configure:output_type -> estune.plugin.v1.Spec
+	17, // 25: estune.plugin.v1.Plugin.Steps:output_type -> estune.plugin.v1.Output
+	19, // 26: estune.plugin.v1.Plugin.Save:output_type -> estune.plugin.v1.StateChunk
+	1,  // 27: estune.plugin.v1.Plugin.Restore:output_type -> estune.plugin.v1.Empty
+	1,  // 28: estune.plugin.v1.Plugin.Close:output_type -> estune.plugin.v1.Empty
+	23, // [23:29] is the sub-list for method output_type
+	17, // [17:23] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_plugin_proto_init() }
@@ -1824,15 +1910,15 @@ func file_plugin_proto_init() {
 	file_plugin_proto_msgTypes[6].OneofWrappers = []any{}
 	file_plugin_proto_msgTypes[9].OneofWrappers = []any{}
 	file_plugin_proto_msgTypes[10].OneofWrappers = []any{}
-	file_plugin_proto_msgTypes[15].OneofWrappers = []any{}
 	file_plugin_proto_msgTypes[16].OneofWrappers = []any{}
+	file_plugin_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_plugin_proto_rawDesc), len(file_plugin_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1,4 +1,4 @@
-// Package history keeps earlier weights: the first, those before the last update, and a copy to go back to.
+// Package history keeps earlier weights: the first, those before the last update, their average, and a copy to go back to.
 package history
 
 import (
@@ -16,9 +16,10 @@ const keptScope = device.Scope + "/good"
 
 // State is saved as JSON.
 type State struct {
-	// Origin and Previous are the weights that have those slots filled.
+	// Origin, Previous and Lead are the weights that have those slots filled.
 	Origin   weights.Saved `json:"origin"`
 	Previous weights.Saved `json:"previous"`
+	Lead     weights.Saved `json:"lead"`
 	// Kept holds the paths of the copy's variables, in order. LostCopy says that the chain has yet to hear that it is gone.
 	Kept     []string `json:"good,omitzero"`
 	LostCopy bool     `json:"lost_copy,omitzero"`
@@ -50,6 +51,22 @@ func (h *History) DropPrevious() {
 	if h.Previous.Set != nil {
 		h.Previous.Discard(weights.Previous, weights.PreviousGradient)
 		h.Previous.Set = nil
+	}
+}
+
+// StartLead gives the weights that are new to the average a lead of zero.
+func (h *History) StartLead(set *weights.Set) {
+	if fresh := set.Where(func(w *weights.Weight) bool { return !w.Has(weights.Lead) }); fresh != nil {
+		fresh.Put(weights.Lead, fresh.Zeros())
+		h.Lead.Set = fresh.Union(h.Lead.Set)
+	}
+}
+
+// DropLead ends the average.
+func (h *History) DropLead() {
+	if h.Lead.Set != nil {
+		h.Lead.Discard(weights.Lead)
+		h.Lead.Set = nil
 	}
 }
 
@@ -118,6 +135,7 @@ func (h *History) GoBack() {
 		}
 	}
 	h.DropPrevious()
+	h.DropLead()
 }
 
 // AtKept calls do with the weights of the copy.
@@ -140,6 +158,7 @@ func (h *History) CanGoBack() bool {
 // Claim finds the tensors of a restored State, and forgets what the checkpoint has left out.
 func (h *History) Claim(index *weights.Index) {
 	index.Claim(&h.Previous, weights.Previous, weights.PreviousGradient)
+	index.Claim(&h.Lead, weights.Lead)
 	isWhole := index.Claim(&h.Origin, weights.Origin)
 	for _, path := range h.Kept {
 		if kept := h.Device.Store.GetVariable(keptScope + path); kept != nil {

@@ -37,8 +37,8 @@ type Config struct {
 	Store     *model.Store
 	Program   pass.Program
 	Optimizer optimizer.Interface
-	// Form is the optimizer's, unless it is one of gomlx's.
-	Form  chain.Optimizer
+	// Form is what is known of the optimizer, unless it is one of gomlx's.
+	Form  update.Form
 	Chain *chain.Chain
 	Sizes Sizes
 }
@@ -222,6 +222,7 @@ func (p *Pipeline) observe(u *accumulate.Update) chain.Observation {
 	u.Probing = u.Probing && p.history.Previous.Set != nil
 	o := measure.Meter{Device: p.device, Optimizer: p.optimizer}.Observe(u, p.Chain.Measure(), p.history.Origin.Set)
 	o.Budget, o.FixedBatch, o.CanGoBack = p.Pace.budget(), p.Pace.FixedBatch, p.history.CanGoBack()
+	o.CanAverage = p.optimizer.CanAverage(u.Weights.Set)
 	u.Weights.Discard(weights.Probed, weights.Squares)
 	return o
 }
@@ -260,7 +261,12 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 	} else {
 		args = p.device.Donate(nil, gradients...)
 	}
-	p.optimizer.Apply(set, u.Last.Hooks, args, d.StepSize, o.Loss)
+	if d.Average.IsSet() {
+		p.history.StartLead(set)
+	} else {
+		p.history.DropLead()
+	}
+	p.optimizer.Apply(set, u.Last.Hooks, args, d, o.Loss)
 	p.optimizer.SetRate(d.StepSize, o.OwnStepSize.Or(0))
 }
 

@@ -72,3 +72,10 @@ func WithoutBackoff(adam optimizer.Interface) optimizer.Interface {
 	config := **at[*optimizer.AdamConfig](adam, "config")
 	return config.WithBackoffSteps(0).Done()
 }
+
+// WithoutMomentum returns a copy of one of gomlx's Adam family that has a β₁ of 0.
+func WithoutMomentum(adam optimizer.Interface) optimizer.Interface {
+	config := **at[*optimizer.AdamConfig](adam, "config")
+	*at[float64](&config, "beta1") = 0
+	return config.Done()
+}

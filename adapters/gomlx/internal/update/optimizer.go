@@ -28,12 +28,19 @@ type Optimizer struct {
 	State []string
 
 	device *device.Device
+	direct optimizer.Interface
 	// decays says that the program's own rate falls as 1/√step, which Interface leaves out, as it does Adam's backoff.
 	decays    bool
 	adam      *private.Adam
 	lossDType dtypes.DType
 	// hooksSetRate has an entry for each kind of update that has been prepared.
 	hooksSetRate map[kind]bool
+}
+
+// Form is an optimizer as the chain is to see it, and Direct the same with no momentum, if it can be averaged.
+type Form struct {
+	chain.Optimizer
+	Direct optimizer.Interface
 }
 
 // kind is all that an update's graph depends on.
@@ -43,15 +50,17 @@ type kind struct {
 }
 
 // New knows the forms of gomlx's SGD and Adam. Any other optimizer has the given one.
-func New(on *device.Device, opt optimizer.Interface, form chain.Optimizer) *Optimizer {
-	o := &Optimizer{Interface: opt, Form: form, device: on, adam: private.AdamOf(opt), hooksSetRate: map[kind]bool{}}
+func New(on *device.Device, opt optimizer.Interface, form Form) *Optimizer {
+	o := &Optimizer{Interface: opt, Form: form.Optimizer, direct: form.Direct, device: on, adam: private.AdamOf(opt), hooksSetRate: map[kind]bool{}}
 	// train.NewTrainer deletes the learning rate variable, so whatever is there next is the program's.
 	device.Must(on.Store.DeleteVariable(shownPath))
 	device.Must(on.Store.DeleteVariable(hiddenPath))
 	if sgd, ok := opt.(*optimizer.SGDConfig); ok {
 		steady := *sgd
 		o.Interface, o.Form, o.decays = steady.WithDecay(false), chain.Optimizer{}, private.Decays(sgd)
+		o.direct = o.Interface
 	} else if o.adam != nil {
+		o.direct = private.WithoutMomentum(private.WithoutBackoff(opt))
 		if o.Interface, o.Form = private.WithoutBackoff(opt), (chain.Optimizer{Preconditioned: true}); !o.adam.RMSProp {
 			o.Form.Momentum, o.Form.Dampening = o.adam.Beta1, o.adam.Beta1
 		}
@@ -116,7 +125,7 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 	for _, w := range set.Weights {
 		gradients = append(gradients, graph.OnePlus(w.NodeValue(g)))
 	}
-	o.stepGraph(set, gradients, graph.ScalarOne(g, o.lossDType))
+	o.stepGraph(o.Interface, set, gradients, graph.ScalarOne(g, o.lossDType))
 	rate, step := o.device.Store.GetVariable(ratePath), optimizer.GetGlobalStepVar(o.device.Store)
 	if rate == nil || rate.ChangedInGraph(g) || slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool {
 		return w.ChangedInGraph(g) && !device.DependsOn(w.NodeValue(g), rate.NodeValue(g))
@@ -135,20 +144,28 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 }
 
 // Apply makes a prepared update. The gradients are tensors, or donated buffers.
-func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, rate, loss float64) {
+func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, d *chain.Decision, loss float64) {
 	rateVar := o.device.Store.GetVariable(ratePath)
-	args := append(slices.Clip(gradients), shapes.CastAsDType(rate, rateVar.DType()))
+	args, name := append(slices.Clip(gradients), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
+	isAveraged := d.Average.IsSet()
+	if isAveraged {
+		args, name = append(args, shapes.CastAsDType(d.Average.Push, rateVar.DType()), shapes.CastAsDType(d.Average.Fade, rateVar.DType())), "averaging"
+	}
 	if o.Form.Measured {
 		// Only such an optimizer may read the loss.
 		args = append(args, shapes.CastAsDType(loss, o.lossDType))
 	}
-	o.device.Run("updating", kind{set, hooks.key}, args, func(g *graph.Graph, args []*graph.Node) []*graph.Node {
+	o.device.Run(name, kind{set, hooks.key}, args, func(g *graph.Graph, args []*graph.Node) []*graph.Node {
 		stepVar := optimizer.GetGlobalStepVar(o.device.Store)
 		programRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
 		rateVar.SetNodeValue(args[len(set.Weights)])
 		// The optimizer will count this step, which has been counted already.
 		stepVar.SetNodeValue(graph.MaxScalar(graph.AddScalar(globalStep, -1), 0))
-		o.stepGraph(set, args, graph.ConvertDType(args[len(args)-1], o.lossDType))
+		if loss := graph.ConvertDType(args[len(args)-1], o.lossDType); isAveraged {
+			averageGraph(set, args[len(args)-2], args[len(args)-1], func() { o.stepGraph(o.direct, set, args, loss) })
+		} else {
+			o.stepGraph(o.Interface, set, args, loss)
+		}
 		stepVar.SetNodeValue(globalStep)
 		if o.hooksSetRate[kind{set, hooks.key}] {
 			// They are the program's own schedule.
@@ -163,7 +180,7 @@ func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, rate, 
 
 // stepGraph hands the optimizer a loss that has the given value and gradients. Plain gomlx calls UpdateGraph too: not
 // every optimizer has UpdateGraphWithGradients, and one that embeds another may have changed only the first.
-func (o *Optimizer) stepGraph(set *weights.Set, gradients []*graph.Node, loss *graph.Node) {
+func (o *Optimizer) stepGraph(opt optimizer.Interface, set *weights.Set, gradients []*graph.Node, loss *graph.Node) {
 	g, scope := loss.Graph(), o.device.Store.RootScope()
 	scope.SetTraining(g, true)
 	for i, w := range set.Weights {
@@ -173,7 +190,7 @@ func (o *Optimizer) stepGraph(set *weights.Set, gradients []*graph.Node, loss *g
 		sum := device.As(graph.ReduceAllSum(x), loss)
 		loss = graph.Add(loss, graph.Sub(sum, graph.StopGradient(sum)))
 	}
-	o.UpdateGraph(scope, g, loss)
+	opt.UpdateGraph(scope, g, loss)
 }
 
 func (h Hooks) run(g *graph.Graph) {

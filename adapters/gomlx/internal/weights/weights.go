@@ -17,13 +17,15 @@ import (
 // Slot names a tensor that is kept for each weight. Slots are variables of the store, so checkpoints take them along.
 type Slot int
 
-// Package history fills the first three slots, and package accumulate the others.
+// Package history fills the first four slots, and package accumulate the others.
 const (
 	// Origin is the weight at its first step.
 	Origin Slot = iota
 	// Previous and PreviousGradient are the weight and its gradient before the last update, if a probe is to follow.
 	Previous
 	PreviousGradient
+	// Lead is that of chain.Average.
+	Lead
 	// Gradient gathers the coming update's gradient, and Probed that of the same samples at the previous weights.
 	Gradient
 	Probed
@@ -33,7 +35,7 @@ const (
 	slots
 )
 
-var slotNames = [slots]string{"origin", "previous", "previous_gradient", "gradient", "probed", "squares"}
+var slotNames = [slots]string{"origin", "previous", "previous_gradient", "lead", "gradient", "probed", "squares"}
 
 // Weight is a trained variable with its slots.
 type Weight struct {

@@ -14,8 +14,17 @@ MEASURE_PROBE: Measure
 MEASURE_SAMPLE_GRADS: Measure
 MEASURE_WEIGHTS: Measure
 
+class Average(_message.Message):
+    __slots__ = ["fade", "push"]
+    FADE_FIELD_NUMBER: _ClassVar[int]
+    PUSH_FIELD_NUMBER: _ClassVar[int]
+    fade: float
+    push: float
+    def __init__(self, push: _Optional[float] = ..., fade: _Optional[float] = ...) -> None: ...
+
 class Decision(_message.Message):
-    __slots__ = ["batch_reason", "batch_rule", "batch_size", "go_back", "keep", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
+    __slots__ = ["average", "batch_reason", "batch_rule", "batch_size", "go_back", "keep", "measure", "skip", "step_reason", "step_rule", "step_size", "stop", "stop_reason", "wanted_step_size"]
+    AVERAGE_FIELD_NUMBER: _ClassVar[int]
     BATCH_REASON_FIELD_NUMBER: _ClassVar[int]
     BATCH_RULE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +38,7 @@ class Decision(_message.Message):
     STOP_FIELD_NUMBER: _ClassVar[int]
     STOP_REASON_FIELD_NUMBER: _ClassVar[int]
     WANTED_STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    average: Average
     batch_reason: str
     batch_rule: str
     batch_size: int
@@ -42,7 +52,7 @@ class Decision(_message.Message):
     stop: bool
     stop_reason: str
     wanted_step_size: float
-    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., batch_rule: _Optional[str] = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., step_rule: _Optional[str] = ..., step_reason: _Optional[str] = ..., wanted_step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., batch_reason: _Optional[str] = ..., measure: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., stop_reason: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., batch_rule: _Optional[str] = ..., average: _Optional[_Union[Average, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ["settings"]
@@ -99,9 +109,10 @@ class NoiseSample(_message.Message):
     def __init__(self, parts: _Optional[int] = ..., loss: _Optional[float] = ..., full_grad_norm_sq: _Optional[float] = ..., noise: _Optional[float] = ...) -> None: ...
 
 class Observation(_message.Message):
-    __slots__ = ["batch_size", "budget", "can_go_back", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "kept_loss", "late", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
+    __slots__ = ["batch_size", "budget", "can_average", "can_go_back", "distance_sq", "fixed_batch", "grad_norm_sq", "grad_variance", "kept_loss", "late", "loss", "metric_grad_norm_sq", "non_finite", "optimizer", "own_step_size", "part_norm_sq", "parts", "population", "probe", "refused_batch", "weight_norm_sq"]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     BUDGET_FIELD_NUMBER: _ClassVar[int]
+    CAN_AVERAGE_FIELD_NUMBER: _ClassVar[int]
     CAN_GO_BACK_FIELD_NUMBER: _ClassVar[int]
     DISTANCE_SQ_FIELD_NUMBER: _ClassVar[int]
     FIXED_BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +133,7 @@ class Observation(_message.Message):
     WEIGHT_NORM_SQ_FIELD_NUMBER: _ClassVar[int]
     batch_size: int
     budget: int
+    can_average: bool
     can_go_back: bool
     distance_sq: float
     fixed_batch: bool
@@ -140,7 +152,7 @@ class Observation(_message.Message):
     probe: Probe
     refused_batch: int
     weight_norm_sq: float
-    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ..., late: bool = ...) -> None: ...
+    def __init__(self, loss: _Optional[float] = ..., batch_size: _Optional[int] = ..., grad_norm_sq: _Optional[float] = ..., non_finite: bool = ..., metric_grad_norm_sq: _Optional[float] = ..., parts: _Optional[int] = ..., part_norm_sq: _Optional[float] = ..., grad_variance: _Optional[float] = ..., population: _Optional[int] = ..., distance_sq: _Optional[float] = ..., weight_norm_sq: _Optional[float] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., optimizer: _Optional[_Union[Optimizer, _Mapping]] = ..., own_step_size: _Optional[float] = ..., budget: _Optional[int] = ..., fixed_batch: bool = ..., refused_batch: _Optional[int] = ..., kept_loss: _Optional[float] = ..., can_go_back: bool = ..., late: bool = ..., can_average: bool = ...) -> None: ...
 
 class Optimizer(_message.Message):
     __slots__ = ["alternating_gain", "dampening", "measured", "momentum", "nesterov", "preconditioned", "steady_gain", "trial_step"]
@@ -177,7 +189,8 @@ class Outlook(_message.Message):
     def __init__(self, wait: bool = ..., max_loss: _Optional[float] = ..., max_grad_norm_sq: _Optional[float] = ..., follows_own: bool = ..., shrink_above: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ["batch_size", "error", "events", "go_back", "keep", "measure", "outlook", "reason", "signals", "skip", "step_size", "stop"]
+    __slots__ = ["average", "batch_size", "error", "events", "go_back", "keep", "measure", "outlook", "reason", "signals", "skip", "step_size", "stop"]
+    AVERAGE_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +203,7 @@ class Output(_message.Message):
     SKIP_FIELD_NUMBER: _ClassVar[int]
     STEP_SIZE_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
+    average: Average
     batch_size: int
     error: str
     events: _containers.RepeatedCompositeFieldContainer[Event]
@@ -202,7 +216,7 @@ class Output(_message.Message):
     skip: bool
     step_size: float
     stop: bool
-    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ...) -> None: ...
+    def __init__(self, step_size: _Optional[float] = ..., batch_size: _Optional[int] = ..., skip: bool = ..., stop: bool = ..., reason: _Optional[str] = ..., measure: _Optional[int] = ..., events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ..., signals: _Optional[_Iterable[_Union[Reading, _Mapping]]] = ..., error: _Optional[str] = ..., keep: bool = ..., go_back: bool = ..., outlook: _Optional[_Union[Outlook, _Mapping]] = ..., average: _Optional[_Union[Average, _Mapping]] = ...) -> None: ...
 
 class Probe(_message.Message):
     __slots__ = ["cross", "curvature", "difference_sq", "step_norm_sq"]

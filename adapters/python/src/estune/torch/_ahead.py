@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     max_grad_norm_sq: float
     shrink_above: float = 0.0
     own_factor: float = 0.0
+    average: dict[str, float] | None = None
 
     def suits(self, optimizer: Optimizer, grads: Vector) -> bool:
         """An optimizer from elsewhere may divide by a gradient of zeros, and only SGD shrinks a step on the device."""
@@ -31,7 +32,7 @@ class Plan(NamedTuple):
             return False
         if type(optimizer) is not SGD:
             return not self.shrink_above
-        return not (self.shrink_above or _is_fused(optimizer)) or _can_fuse(optimizer)
+        return not (self.shrink_above or _is_fused(optimizer)) or _can_fuse(optimizer, self.average is None)
 
     @torch.no_grad()
     def carry_out(self, optimizer: Optimizer, update: Update, grads: Vector, loss: Tensor, norm_sq: Tensor) -> None:
@@ -58,12 +59,12 @@ def _is_fused(optimizer: Optimizer) -> bool:
     return all(group.get("fused") for group in optimizer.param_groups)
 
 
-def _can_fuse(optimizer: SGD) -> bool:
+def _can_fuse(optimizer: SGD, has_momentum: bool) -> bool:
     """The kernel needs its tensors laid out alike, and would leave a new momentum unset on a step that it skips."""
     for group in optimizer.param_groups:
         for p in group["params"]:
             if (grad := p.grad) is not None:
-                buffer = optimizer.state.get(p, {}).get("momentum_buffer") if group["momentum"] else p
+                buffer = optimizer.state.get(p, {}).get("momentum_buffer") if has_momentum and group["momentum"] else p
                 if buffer is None or not p.stride() == grad.stride() == buffer.stride():
                     return False
     return True

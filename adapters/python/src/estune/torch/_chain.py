@@ -23,6 +23,7 @@ class Decision(NamedTuple):
     keep: bool
     go_back: bool
     measure: Collection[str]
+    average: dict[str, float] | None
 
 
 class Chain:
@@ -90,7 +91,7 @@ class Chain:
             logger.log(logging.WARNING if "warning" in event else logging.INFO, "estune: %s", event["message"])
         step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
         skip, stop, keep, go_back = "skip" in reply, "stop" in reply, "keep" in reply, "go_back" in reply
-        return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()))
+        return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()), reply.get("average"))
 
     def close(self) -> None:
         """The state and the signals can still be read afterwards."""

@@ -23,6 +23,7 @@ def _fields(run: Run) -> Iterator[tuple[object, str]]:
         (run.recorder, ("measure", "batch", "probe", "kept", "edits_gradients", "has_clipped", "has_closure", "notes")),
         (run.recorder.repeater, ("route",)),
         (run.observer, ("origin",)),
+        (run.average, ("lead",)),
         (run.sizes, ("progress", "is_known")),
     )
     return ((holder, name) for holder, names in fields for name in names)
@@ -33,7 +34,7 @@ def _fresh(run: Run) -> dict[str, Any]:
     own: dict[str, Any] = dict.fromkeys(("skipped", "is_stopped", "has_clipped", "has_closure", "is_known"), False)
     own.update(chain=run.chain.first_state, measure=run.chain.first_measure, edits_gradients=True, step_size=0.0)
     own.update(batch=Batch.empty(run.recorder.batch.passes.by_element), kept=Kept(), route=Route(), progress=Progress())
-    return own | {"merge": None, "probe": None, "notes": [], "origin": {}, "grads": {}}
+    return own | {"merge": None, "probe": None, "notes": [], "origin": {}, "lead": {}, "grads": {}}
 
 
 def save(run: Run) -> dict[str, Any]:

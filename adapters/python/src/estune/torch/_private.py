@@ -51,7 +51,7 @@ def divide_each(tensors: Sequence[Tensor], divisors: Sequence[Tensor]) -> None:
     torch._foreach_div_(tuple(tensors), tuple(divisors))
 
 
-def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
+def multiply_all(tensors: Sequence[Tensor], factor: Tensor | float) -> None:
     torch._foreach_mul_(tuple(tensors), factor)
 
 
@@ -62,6 +62,10 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The first indices and the values, with any repeats."""
     return sparse._indices()[0], sparse._values()
+
+
+def add_each(tensors: Sequence[Tensor], terms: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_add_(tuple(tensors), tuple(terms), alpha=factor)
 
 
 def version(tensor: Tensor) -> int:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from estune._pipe import PipeError
 from estune.torch import _private
 from estune.torch._ahead import Plan
+from estune.torch._average import Average, can_average
 from estune.torch._batch import Batch, Squares
 from estune.torch._callers import calling_scaler
 from estune.torch._chain import Chain, Decision
@@ -37,6 +38,7 @@ class Run:
         self.recorder = Recorder(optimizer, sizes, ranks, settings, on_overflow, by_element=self._update.is_adam)
         self.observer = Observer(self.recorder, self._update, ranks, WeightSample(self.chain.places, ranks))
         self.recorder.measure = self.chain.first_measure
+        self.average = Average(optimizer)
         self.merge: Merge | None = None
         self._late: tuple[Reading, dict[str, Any]] | None = None
         self.step_size = 0.0
@@ -124,6 +126,8 @@ class Run:
     def _describe(self, line: dict[str, Any]) -> dict[str, Any]:
         recorder, sizes = self.recorder, self.sizes
         sizes.describe(line)
+        if self._mode not in ("guard", "monitor") and can_average(recorder.layout.params):
+            line["can_average"] = True
         if not (sizes.is_known or sizes.progress.first):
             recorder.say_once("batch_size_unknown", "no batch_size was given, so sizes count backward passes")
         if sizes.is_ignored():
@@ -149,7 +153,8 @@ class Run:
         sums.send()
         recorder.kept.cover(recorder.layout.params)
         recorder.note_edits()
-        plan.carry_out(self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
+        with self.average.around(self._update.ratios, plan.average):
+            plan.carry_out(self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
         self._late = reading, self._describe({"batch_size": size, "late": True})
         return True
 
@@ -183,6 +188,7 @@ class Run:
         decision = self._decide(self._describe(line))
         if decision.go_back:
             recorder.go_back()
+            self.average.lead.clear()
             self.merge = None
         if decision.skip:
             if "non_finite" in line:
@@ -199,6 +205,7 @@ class Run:
         if "probe" in decision.measure:
             recorder.probe = Probe.ahead_of_update(recorder.layout, clipping, rows)
         recorder.tables.before_update(rows)
-        self._update.apply(decision.step_size)
+        with self.average.around(self._update.ratios, decision.average):
+            self._update.apply(decision.step_size)
         recorder.tables.after_update(rows)
         self.sizes.advance(line["batch_size"], decision.batch_size)

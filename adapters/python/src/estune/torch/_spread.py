@@ -31,7 +31,8 @@ def _slots(packed: Any, place: int, p: Tensor, state: Mapping[str, Any]) -> Iter
             found = found.get(key) or {}
         return found
 
-    for name, path in (_WEIGHTS | _GRADIENTS).items():
+    # A checkpoint without a slot cannot be loaded, so the average's lead borrows the one that is least in use.
+    for name, path in (_WEIGHTS | _GRADIENTS | ({"squares": ("lead",)} if packed.get("lead") else {})).items():
         dtype = p.dtype if name in _WEIGHTS else torch.promote_types(p.dtype, torch.float32)
         yield f"{_NAME}-{name}", at(*path), f"#{place}", dtype
     for name, value in state.items():
@@ -46,6 +47,8 @@ def _keys(plain: Mapping[str, Any]) -> Iterator[Any]:
 def spread(plain: dict[str, Any], packed: dict[str, Any], params: Sequence[Tensor], ranks: Ranks) -> dict[str, Any]:
     """Every rank must call it."""
     states = {key: dict(state) for key, state in plain["state"].items()}
+    if packed["lead"] and packed["merge"] and packed["merge"]["squares"]["by_element"]:
+        packed["merge"]["squares"].update(parts=0, sums={})
     for place, (key, p) in enumerate(zip(_keys(plain), params, strict=True)):
         part = local(p).detach()
         for name, holder, entry, dtype in (

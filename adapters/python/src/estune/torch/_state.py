@@ -60,7 +60,7 @@ def migrate(saved: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"estune's saved state is damaged or cut off: {error!r}") from error
     if saved.get("format") != FORMAT:
         raise ValueError(f"estune's saved state has format {saved.get('format')}; this release reads 1 to {FORMAT}")
-    return saved
+    return {"lead": {}} | saved
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:

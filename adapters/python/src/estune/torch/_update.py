@@ -1,7 +1,8 @@
 """What the wrapped optimizer does with a gradient, in the chain's terms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -134,17 +135,22 @@ class Update:
 
     def step_with(self, settings: Sequence[dict[str, Any]]) -> None:
         """Take a step with these settings in place of each group's own."""
-        groups = self._optimizer.param_groups
-        own = [{name: group[name] for name in some} for group, some in zip(groups, settings, strict=True)]
-        try:
-            for group, some in zip(groups, settings, strict=True):
-                group.update(some)
+        with overridden(self._optimizer.param_groups, settings):
             for member in self._lagging:
                 _renew_rates(member)
             self._optimizer.step()
-        finally:
-            for group, some in zip(groups, own, strict=True):
-                group.update(some)
+
+
+@contextmanager
+def overridden(groups: Sequence[dict[str, Any]], settings: Sequence[dict[str, Any]]) -> Iterator[None]:
+    own = [{name: group[name] for name in some} for group, some in zip(groups, settings, strict=True)]
+    try:
+        for group, some in zip(groups, settings, strict=True):
+            group.update(some)
+        yield
+    finally:
+        for group, some in zip(groups, own, strict=True):
+            group.update(some)
 
 
 def _renew_rates(optimizer: ASGD) -> None:
