@@ -40,7 +40,7 @@ func newFitCommand() *cobra.Command {
 			}
 		},
 	}
-	cmd.Flags().Var(optionalNumber{&fStar}, "f-star", "the lowest value of the loss (default: 0, or the smallest loss if any is negative)")
+	cmd.Flags().Var(optionalNumber{&fStar}, "f-star", "the lowest value of the loss (default: estimated for a log; for a table 0, or the smallest loss if any is negative)")
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
 	cmd.Flags().BoolVar(&residuals, "residuals", false, "print each measurement with its fitted value and residual, as CSV")
 	cmd.MarkFlagsMutuallyExclusive("json", "residuals")

@@ -16,6 +16,9 @@ const collinear = 1e-20
 
 type vector = [terms]float64
 
+// projection is a column in the basis of the instruments, followed by its part in each belief.
+type projection = [terms + maxBeliefs]float64
+
 // form is a symmetric quadratic form in a change of the coefficients, extended by a constant 1.
 type form [terms + 1][terms + 1]float64
 
@@ -76,7 +79,7 @@ func orthonormalise(column []float64, basis [][]float64, shares []float64) float
 }
 
 // leastSquares minimises ‖columns[response] − Σ θⱼ·columns[j]‖² over the chosen terms. It fails if they are collinear.
-func leastSquares(columns [terms + 1]vector, chosen []int) (theta vector, misfit float64, ok bool) {
+func leastSquares(columns [terms + 1]projection, chosen []int) (theta vector, misfit float64, ok bool) {
 	var basis [terms][]float64
 	var upper [terms]vector
 	var projected vector
@@ -103,7 +106,7 @@ var supports = [][]int{
 }
 
 // nonNegativeLeastSquares is leastSquares over θ ≥ 0. With three terms, trying every support is exact and quick.
-func nonNegativeLeastSquares(columns *[terms + 1]vector) (best vector) {
+func nonNegativeLeastSquares(columns *[terms + 1]projection) (best vector) {
 	least := dot(columns[response][:], columns[response][:])
 	tie := 1e-26 * least
 	for _, chosen := range supports {

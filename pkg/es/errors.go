@@ -2,11 +2,17 @@ package es
 
 import "math"
 
+// beliefRows is the number of rows that the beliefs count as, whose errors are known and not estimated.
+const beliefRows = 12
+
 // threshold is the critical value for coefficient j. The weights never even out the errors exactly, so it is raised
 // if the rows that decide this coefficient vary more than the rest, and also if they are few.
 func (s *solver) threshold(j int) float64 {
 	residuals := s.columns[response]
 	freedom := float64(len(residuals) - terms)
+	if s.believed > 0 {
+		freedom += beliefRows
+	}
 	k, l := (j+1)%terms, (j+2)%terms
 	// The blend of instruments that sees nothing of the other two terms.
 	a, b := &s.projected[k], &s.projected[l]
@@ -33,7 +39,11 @@ func (s *solver) threshold(j int) float64 {
 	const pooledRows = 4
 	rows := 1 / concentration
 	ratio := (rows*local/variance + pooledRows) / (rows*max(0, informed) + pooledRows)
-	return max(1, ratio) * critical(min(freedom, 2*rows+pooledRows))
+	// Beliefs err on the wide side, which makes up for a ratio that is too low unless the rows are skewed.
+	if ratio = max(ratio, min(1, 2*s.skew)); s.believed == 0 {
+		ratio = max(1, ratio)
+	}
+	return ratio * critical(min(freedom, 2*rows+pooledRows+float64(s.believed*beliefRows)))
 }
 
 // stretches is the number of parts of the run in which drift looks for a shared error.

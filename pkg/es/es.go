@@ -1,6 +1,6 @@
 // Package es fits the Expected Smoothness model E‖g‖² ≤ 2Aδ + B·G + C, where δ = f − f* and G = ‖∇f‖².
-// Online follows a run's noise samples in bounded state, and History fits all of them. FitMoments fits a table of
-// measured second moments, and Rolling follows one over time.
+// Online follows a run's steps, and Rolling a series of exact measurements: both give the constants as they are now.
+// FitMoments fits one set of constants to a whole table.
 package es
 
 import (
@@ -71,23 +71,4 @@ func unlessUnbounded(before, after float64) float64 {
 // SecondMoment is the fit's value at a loss and a G.
 func (f Fit) SecondMoment(loss, fullGradNormSq float64) float64 {
 	return max(0, f.Best.SecondMoment(loss-f.FStar, fullGradNormSq))
-}
-
-// WithFStar refers the fit to a guess of f* below its own, or as near to that as C ≥ 0 allows. C's interval
-// allows for the fit's own f*, and for any from doubt below the guess to twice that above.
-func (f Fit) WithFStar(guess, doubt float64) Fit {
-	drop := max(0, f.FStar-guess)
-	if furthest := f.FStar - guess + doubt; f.Low.C > 0 && furthest > 0 {
-		f.Low.C = max(0, f.Low.C-2*(f.High.A*furthest))
-	}
-	if above := guess + 2*doubt - f.FStar; above > 0 && f.Best.A > 0 {
-		f.High.C = min(Unbounded, f.High.C+2*(f.Best.A*above))
-	}
-	if spent := 2 * f.Best.A * drop; spent <= f.Best.C {
-		f.Best.C -= spent
-	} else {
-		drop, f.Best.C = f.Best.C/(2*f.Best.A), 0
-	}
-	f.FStar -= drop
-	return f
 }

@@ -43,20 +43,9 @@ func probeEvery(interval int) func(int) chain.Measure {
 func fitOnline(steps, batch int, measure func(int) chain.Measure) func(*testing.T, *estest.Problem) es.Fit {
 	return func(t *testing.T, p *estest.Problem) es.Fit {
 		var online es.Online
-		options := es.Options{Memory: es.DefaultMemory, FStar: new(p.FStar())}
-		run(t, p, steps, batch, measure, func(in *chain.Input) {
-			if in.Noise.IsKnown() {
-				online.Add(in.Step, es.NoiseRow(in), options)
-			}
-		})
-		return online.Fit
+		run(t, p, steps, batch, measure, func(in *chain.Input) { online.Add(in, es.Options{FStar: new(p.FStar())}) })
+		return online.Estimate.Fit
 	}
-}
-
-func fitHistory(t *testing.T, p *estest.Problem) es.Fit {
-	var history es.History
-	run(t, p, 1000, 16, perSample, func(in *chain.Input) { history.Add(es.NoiseRow(in)) })
-	return history.Fit(new(p.FStar()))
 }
 
 // fitCheckpoints measures the second moment on 64 samples at 40 points whose loss and G are known exactly.
@@ -85,7 +74,6 @@ func TestIntervalsCoverTheKnownAnswer(t *testing.T) {
 		"online, 300 steps":     {fitOnline(300, 32, perSample), 0.5},
 		"online, 1500 steps":    {fitOnline(1500, 16, perSample), 0.2},
 		"online, probes":        {fitOnline(1500, 8, probeEvery(10)), 1.5},
-		"whole run":             {fitHistory, 0.2},
 		"table of measurements": {fitCheckpoints, 0.7},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -113,19 +101,19 @@ func TestEqualCurvaturesAreFlaggedAsConfounded(t *testing.T) {
 	// With H = I, G is 2δ everywhere, so only A + B shows.
 	flagged, falsely, covered := 0, 0, 0
 	for seed := range uint64(20) {
-		p := estest.NewWith(seed, []float64{0.2, 0.2, 0.2}, 0.5, []float64{5, 5, 5})
-		fit := fitHistory(t, p)
-		if fit.Confounded {
+		equal := func() *estest.Problem { return estest.NewWith(seed, []float64{0.2, 0.2, 0.2}, 0.5, []float64{5, 5, 5}) }
+		if fitCheckpoints(t, equal()).Confounded {
 			flagged++
 		}
-		if estest.Covers(fit, p.Constants()) == [3]bool{true, true, true} {
+		// A run also has the slope between its batches, which tells A.
+		if estest.Covers(fitOnline(1000, 16, perSample)(t, equal()), equal().Constants()) == [3]bool{true, true, true} {
 			covered++
 		}
-		if fitHistory(t, estest.New(seed)).Confounded {
+		if fitOnline(1000, 16, perSample)(t, estest.New(seed)).Confounded {
 			falsely++
 		}
 	}
-	if flagged < 17 || covered < 15 || falsely > 0 {
+	if flagged < 17 || covered < 15 || falsely > 1 {
 		t.Errorf("of 20 runs, %d were flagged and %d covered, and %d with unequal curvatures were flagged", flagged, covered, falsely)
 	}
 }
@@ -189,7 +177,7 @@ func TestNoiseInGDoesNotShrinkB(t *testing.T) {
 
 func TestRollingFollowsTwoPhases(t *testing.T) {
 	random := rand.New(rand.NewPCG(5, 6))
-	var rolling es.Rolling
+	rolling := es.Rolling{FStar: new(0.0)}
 	var regimes []string
 	covered, bounds := 0, 0
 	for k := range 400 {

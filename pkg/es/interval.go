@@ -44,17 +44,6 @@ func (f *form) reach(j int, theta *vector) span {
 	return span{max(0, theta[j]+changes.low), theta[j] + changes.high}
 }
 
-// freeLow is the low end of reach when the other coefficients may take either sign.
-func (f *form) freeLow(j int, theta *vector) float64 {
-	origin, direction, ok := f.valley(j, [2]bool{true, true}, theta)
-	if !ok {
-		return 0
-	}
-	var changes span
-	f.search(&origin, &direction, span{-theta[j], 0}, &changes)
-	return max(0, theta[j]+changes.low)
-}
-
 // valley is the line on which, as coefficient j changes, the free others minimise f and the rest are 0.
 func (f *form) valley(j int, free [2]bool, theta *vector) (origin, direction [terms + 1]float64, ok bool) {
 	others := [2]int{(j + 1) % terms, (j + 2) % terms}

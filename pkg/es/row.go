@@ -41,12 +41,10 @@ func (r *Row) Pool(other *Row) {
 // trail is a short running mean of rows. It holds none of the next row's errors, so it can weigh that row and be its
 // instrument.
 type trail struct {
-	Mean Row `json:"mean"`
+	Mean Row
 	// Last is the size of the latest row.
-	Last float64 `json:"last"`
-	// Jitter is the mean distance of the loss from Mean.
-	Jitter float64 `json:"jitter"`
-	Rows   int     `json:"rows"`
+	Last float64
+	Rows int
 }
 
 const (
@@ -55,39 +53,15 @@ const (
 	trailSlack = 3
 	// outlier is the multiple of the recent size beyond which a row is a spike.
 	outlier = 16
-	// settled is the number of rows after which the trail's size and jitter can be relied on.
-	settled = 8
 )
 
 func (t *trail) add(r *Row) {
-	t.Rows = min(t.Rows+1, settled)
+	t.Rows++
 	share := max(trailShare, 1/float64(t.Rows))
 	size, level := r.size(), t.Mean.size()
 	if ceiling := trailSlack * max(size, t.Last); level > ceiling && ceiling > 0 {
 		share = max(share, (level-ceiling)/(level-size))
 	}
-	if t.Rows > 1 {
-		t.Jitter += max(trailShare/2, 1/float64(t.Rows-1)) * (math.Abs(r.Loss-t.Mean.Loss) - t.Jitter)
-	}
 	t.Mean.toward(r, share)
 	t.Last = size
-}
-
-// tame draws a spike toward the mean, and reports whether r was one. A lasting change gets through in a few rows, as
-// each widens the limit.
-func (t *trail) tame(r *Row) bool {
-	share := 1.0
-	if limit := outlier * t.Mean.size(); limit > 0 && r.size() > limit {
-		share = limit / r.size()
-	}
-	if limit, jump := outlier*t.Jitter, math.Abs(r.Loss-t.Mean.Loss); t.Rows == settled && limit > 0 && jump > limit {
-		share = min(share, limit/jump)
-	}
-	if share < 1 {
-		tamed := t.Mean
-		tamed.toward(r, share)
-		tamed.Weight = r.Weight
-		*r = tamed
-	}
-	return share < 1
 }

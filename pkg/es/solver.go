@@ -19,15 +19,33 @@ type solver struct {
 	even  []float64
 	units [terms + 1]float64
 
+	// beliefs are further equations, each divided by its standard error.
+	beliefs  [maxBeliefs][terms + 1]float64
+	believed int
+	// scatter, unless it is 0, is the variance of a row of weight 1 that counts as one more residual.
+	scatter float64
+	// skew is the share by which the residuals understate the variance.
+	skew float64
+	// suspected is a θ₁ that the beliefs make likely.
+	suspected float64
+
 	// projected holds the columns in the basis of the instruments.
-	projected [terms + 1]vector
+	projected [terms + 1]projection
 	theta     vector
 	// explained and spread measure the residuals of theta + d within and outside the span of the instruments.
 	explained, spread form
+	// drift is the factor by which trends in the residuals raise their variance.
+	drift float64
 }
 
+const (
+	maxBeliefs = 3
+	// weak is the F statistic under which an instrument counts for nothing.
+	weak = 3
+)
+
 func (s *solver) reset(fStar float64, capacity int) {
-	s.fStar = fStar
+	s.fStar, s.believed, s.scatter, s.skew = fStar, 0, 0, 0
 	for j := range s.columns {
 		s.columns[j] = slices.Grow(s.columns[j][:0], capacity)
 	}
@@ -47,6 +65,15 @@ func (s *solver) add(r, instrument *Row, level float64) {
 	}
 	for j, z := range [...]float64{1, instrument.Loss - s.fStar, instrument.FullGradNormSq} {
 		s.instruments[j] = append(s.instruments[j], w*z)
+	}
+}
+
+// believe adds the equation ⟨weights, θ⟩ = value, which is known to within a standard error.
+func (s *solver) believe(weights vector, value, standardError float64) {
+	belief := [terms + 1]float64{weights[0], weights[1], weights[2], value}
+	if scale(belief[:], 1/standardError); standardError > 0 && standardError < largest {
+		s.beliefs[s.believed] = belief
+		s.believed++
 	}
 }
 
@@ -74,28 +101,35 @@ func (s *solver) solve() {
 		orthonormalise(z, s.instruments[:j], shares[:])
 	}
 	for j, x := range s.columns {
-		s.units[j] = normalise(x)
+		s.units[j], s.projected[j] = normalise(x), projection{}
 		for k, z := range s.instruments {
 			s.projected[j][k] = dot(x, z)
 		}
 	}
-	s.theta = nonNegativeLeastSquares(&s.projected)
-
 	residuals := s.columns[response]
-	size := dot(residuals, residuals)
+	size, freedom := dot(residuals, residuals), max(1, float64(len(residuals)-terms))
+	s.theta = vector{}
+	// What the constraints leave over is error too, and so is rounding.
+	variance := 0.0
+	if s.believed == 0 {
+		s.refit()
+		variance = (dot(residuals, residuals) + 1e-24*size) / freedom
+		s.drift = drift(residuals, variance)
+	} else {
+		variance = s.refitWithBeliefs(size)
+	}
+
 	for j, theta := range s.theta {
-		addScaled(residuals, -theta, s.columns[j])
 		addScaled(s.projected[response][:], -theta, s.projected[j][:])
 	}
-	freedom := max(1, float64(len(residuals)-terms))
 	for j := range s.columns {
 		for k := range j + 1 {
 			within := dot(s.projected[j][:], s.projected[k][:])
 			all := dot(s.columns[j], s.columns[k])
-			outside := all - within
+			outside := all - dot(s.projected[j][:terms], s.projected[k][:terms])
 			switch {
 			case k == response:
-				outside = all + 1e-24*size // What the constraints left over is error too, and so is rounding.
+				outside = variance * freedom
 			case j == response:
 				within, outside = -within, -outside // The residuals fall as a coefficient rises.
 			}
@@ -105,8 +139,70 @@ func (s *solver) solve() {
 	}
 }
 
+// refit finds theta from the projections, and keeps the residuals in step with it.
+func (s *solver) refit() {
+	theta := nonNegativeLeastSquares(&s.projected)
+	for j := range theta {
+		addScaled(s.columns[response], s.theta[j]-theta[j], s.columns[j])
+	}
+	s.theta = theta
+}
+
+// refitWithBeliefs weighs the beliefs against the rows, and returns the variance of a row. That comes from fits with the
+// first belief alone, as the others could explain away any rows that contradict them.
+func (s *solver) refitWithBeliefs(size float64) (variance float64) {
+	residuals, unit := s.columns[response], s.units[response]
+	suspected := s.suspected * s.units[termGrad] / unit
+	least, expected := suspected*suspected*s.discountWeakInstrument(), s.scatter/(unit*unit)
+	variance, s.drift = max(least, expected), 1
+	for range 2 {
+		s.weighBeliefs(1, variance)
+		s.refit()
+		variance = max(least, (dot(residuals, residuals)+expected+1e-24*size)/float64(max(0, len(residuals)-terms)+1))
+		s.drift = drift(residuals, variance)
+	}
+	s.weighBeliefs(s.believed, variance)
+	s.refit()
+	return variance
+}
+
+func (s *solver) weighBeliefs(count int, variance float64) {
+	deviation := math.Sqrt(variance * s.drift * (1 + s.skew))
+	for k, belief := range s.beliefs[:count] {
+		for j, x := range belief {
+			s.projected[j][terms+k] = deviation * x * (s.units[response] / s.units[j])
+		}
+	}
+}
+
+// discountWeakInstrument drops what the rows seem to say of G alone, if its instrument foretells little of it. That would be
+// the noise in G, and a fit to it would put B near 0 with confidence.
+func (s *solver) discountWeakInstrument() (noise float64) {
+	grad, projected := s.columns[termGrad], s.projected[termGrad][:terms]
+	noise = max(0, dot(grad, grad)-dot(projected, projected)) / max(1, float64(len(grad)-terms))
+	kept := 0.0
+	if own := projected[terms-1] * projected[terms-1]; own > weak*noise {
+		kept = math.Sqrt(1 - weak*noise/own)
+	}
+	for j := range s.projected {
+		s.projected[j][terms-1] *= kept
+	}
+	return noise
+}
+
+// misfit is the χ² by which the rows and the beliefs disagree.
+func (s *solver) misfit() float64 {
+	return s.explained[response][response] / (s.drift * (1 + s.skew) * s.spread[response][response])
+}
+
 // region is at most 0 for the changes of theta that raise the test statistic by no more than threshold.
 func (s *solver) region(threshold float64) (f form) {
+	if s.believed > 0 {
+		// The errors of the beliefs do not grow with the coefficients, as those of the rows do.
+		f = s.explained
+		f[response][response] = -threshold * s.spread[response][response]
+		return f
+	}
 	if variance := s.spread[response][response]; variance > 0 {
 		threshold += s.explained[response][response] / variance
 	}
@@ -119,19 +215,14 @@ func (s *solver) region(threshold float64) (f form) {
 	return f
 }
 
-// intervals follows solve, and returns θ₀/2, θ₁ and θ₂ as A, B and C. If wary, B's lower limit also allows that the
-// noise grows as the loss falls, as it does in a network that sharpens. The model has no term for that, and would
-// charge it to G.
-func (s *solver) intervals(wary bool) Fit {
-	drift := drift(s.columns[response], s.spread[response][response])
+// intervals follows solve, and returns θ₀/2, θ₁ and θ₂ as A, B and C.
+func (s *solver) intervals() Fit {
+	drift := s.drift * (1 + s.skew)
 	var low, high vector
 	loose := 0
 	for j := range terms {
 		region := s.region(drift * s.threshold(j))
 		interval := region.reach(j, &s.theta)
-		if wary && j == termGrad {
-			interval.low = min(interval.low, region.freeLow(j, &s.theta))
-		}
 		whole, most := s.ceiling(j, drift)
 		if math.IsInf(interval.high, 1) {
 			interval.high = max(most, s.theta[j])
@@ -143,7 +234,7 @@ func (s *solver) intervals(wary bool) Fit {
 	}
 	return Fit{
 		Best: s.constants(s.theta), Low: s.constants(low), High: s.constants(high),
-		FStar: s.fStar, Confounded: loose > 1, Drift: drift,
+		FStar: s.fStar, Confounded: loose > 1, Drift: s.drift,
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/signals"
 )
 
@@ -18,6 +19,9 @@ type finding struct {
 
 func (r *run) findings() []finding {
 	found := []finding{r.outcome(), r.bestFit().regimeFinding()}
+	if advice, ok := r.advice(); ok {
+		found = append(found, advice)
+	}
 	if r.limits.steps > 0 {
 		found = append(found, r.limits.finding())
 	}
@@ -28,7 +32,7 @@ func (r *run) findings() []finding {
 var regimeMeanings = map[string]string{
 	signals.RegimeSuboptimality: "most of it comes from the loss still to be gained, so it falls as the loss does",
 	signals.RegimeGeometry:      "most of it is in proportion to the gradient itself, so it lowers the largest safe step",
-	signals.RegimeBaseline:      "most of it stays however far the loss falls, so only a smaller step or a larger batch lowers its effect",
+	signals.RegimeBaseline:      "most of it will stay through the rest of the loss's fall, so only a smaller step or a larger batch lowers its effect",
 }
 
 func (h *fitHistory) regimeFinding() finding {
@@ -40,6 +44,7 @@ func (h *fitHistory) regimeFinding() finding {
 		if h.lastDetermined != "" {
 			f.Detail += fmt.Sprintf(" Up to step %s it was %s-dominated.", whole(h.determinedUntil), shorten(h.lastDetermined, maxNameLength))
 		}
+		f.Detail += h.sharesInWords()
 		return f
 	}
 	f := finding{
@@ -49,8 +54,15 @@ func (h *fitHistory) regimeFinding() finding {
 	if meaning, ok := regimeMeanings[h.regime]; ok {
 		f.Detail += ": " + meaning
 	}
-	f.Detail += "."
+	f.Detail += "." + h.sharesInWords()
 	return f
+}
+
+func (h *fitHistory) sharesInWords() string {
+	if h.shares == (es.Shares{}) {
+		return ""
+	}
+	return " Its shares, with 90% intervals: " + h.shares.String() + "."
 }
 
 func (t *limitTally) finding() finding {
@@ -90,16 +102,22 @@ func (t *limitTally) finding() finding {
 	return f
 }
 
+// noiseScale is that near the end of the run.
+func (r *run) noiseScale() (scale float64, isKnown bool) {
+	noise := firstWithData(&r.study.noiseScale, &r.online.noiseScale)
+	if noise.isEmpty() || r.lastBatch < 1 {
+		return 0, false
+	}
+	return max(0, noise.lateMedian()), true
+}
+
 // batchFinding rests on the number of updates to a given loss being in proportion to 1 + noise scale/batch size.
 func (r *run) batchFinding() finding {
-	noise := &r.study.noiseScale
-	if noise.isEmpty() {
-		noise = &r.online.noiseScale
-	}
-	if noise.isEmpty() || r.lastBatch < 1 {
+	scale, isKnown := r.noiseScale()
+	if !isKnown {
 		return finding{Lead: "Whether a larger batch would help is unknown.", Detail: "The log has no noise scale."}
 	}
-	scale, batch := max(0, noise.lateMedian()), float64(r.lastBatch)
+	batch := float64(r.lastBatch)
 	updates := (batch + scale/2) / (batch + scale)
 	f := finding{Lead: "A larger batch would trade samples for updates."}
 	if scale >= 2*batch {

@@ -43,6 +43,12 @@ func writeSteps(w io.Writer, first, last int64, change func(step int64, in *chai
 		} {
 			set(&in, s, jitter(float64(1+i)))
 		}
+		for j, share := range signals.Shares {
+			set(&in, share.Best, []float64{0.2, 0, 0.8}[j])
+			set(&in, share.Low, []float64{0.1, 0, 0.6}[j])
+			set(&in, share.High, []float64{0.3, 0.1, 0.9}[j])
+		}
+		set(&in, signals.LossGap, 0.25)
 		set(&in, signals.NoiseScale, 96)
 		set(&in, signals.StepCap, 0.4)
 		in.Signals.Put(chain.Reading{Signal: signals.Regime, Label: []string{"suboptimality", "baseline"}[min(1, step/60)]})
@@ -143,6 +149,32 @@ func TestTheOpeningSentences(t *testing.T) {
 
 	wantAll(t, read(t, `{"event":"step","step":1,"loss":2,"step_size":0.1,"batch_size":4}`).Summary(),
 		"1 update on 4 samples", "regime is unknown", "was never known", "would help is unknown")
+}
+
+func TestTheAdviceFollowsFromTheRegimeAndTheRun(t *testing.T) {
+	log := func(regime string, noiseScale, lastStep float64) string {
+		return logOf(1, 100, func(step int64, in *chain.Input) {
+			in.Signals.Put(chain.Reading{Signal: signals.Regime, Label: regime})
+			in.Observation.Loss += 1 / float64(step)
+			if set(in, signals.NoiseScale, noiseScale); step > 90 {
+				in.Decision.StepSize, in.Decision.WantedStepSize = lastStep, lastStep
+			}
+		})
+	}
+	evals := func(last float64) string {
+		return fmt.Sprintf(`{"event":"eval","step":5,"test_loss":1}`+"\n"+`{"event":"eval","step":100,"test_loss":%g}`+"\n", last)
+	}
+	for want, log := range map[string]string{
+		"Train longer. The loss curve points to about 0.25":           log(signals.RegimeSuboptimality, 96, 0.1) + evals(1.01),
+		"Get more data, or regularise. The test loss ended 0.5 above": log(signals.RegimeSuboptimality, 96, 0.1) + evals(1.5),
+		"Grow the batch. That lowers B":                               log(signals.RegimeGeometry, 96, 0.1),
+		"already outweighs this noise":                                log(signals.RegimeGeometry, 4, 0.1),
+		"Decay the step.":                                             log(signals.RegimeBaseline, 96, 0.1),
+		"In a longer run, grow the batch.":                            log(signals.RegimeBaseline, 96, 0.001),
+		"The noise will stay, but the batch":                          log(signals.RegimeBaseline, 4, 0.001),
+	} {
+		wantAll(t, read(t, log).Summary(), want, "suboptimality 20% (10 to 30), geometry 0% (0 to 10), baseline 80% (60 to 90)")
+	}
 }
 
 func TestTroubleIsSaid(t *testing.T) {

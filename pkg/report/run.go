@@ -6,6 +6,7 @@ import (
 	"math"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/runlog"
 	"github.com/estune/estune/pkg/signals"
 )
@@ -27,9 +28,14 @@ type run struct {
 	limits                                     limitTally
 	batchSize                                  series
 	firstBatch, lastBatch                      int
+	batchInForce                               runlog.BatchInForce
 
 	// online is the fit that the chain made while training, and study that of the measurements on the whole data set.
 	online, study fitHistory
+	refit         es.Refit
+	// decayed says that the last step size over the batch size was well under its largest, which is peakStep.
+	decayed  bool
+	peakStep float64
 
 	notices noticeList
 	// Of the skipped steps, lastSkips came after the last update.
@@ -56,6 +62,9 @@ type fitHistory struct {
 	inRegime    [len(shadedRegimes)]series
 	regime      string
 	regimeSince int64
+	// shares and gap are the latest, if the log has them.
+	shares es.Shares
+	gap    chain.Value
 	// lastDetermined is the latest regime other than undetermined, which held until determinedUntil.
 	lastDetermined  string
 	determinedUntil int64
@@ -123,6 +132,7 @@ func (r *run) add(record runlog.Record) {
 	switch {
 	case record.Step != nil && record.Step.Decision.GoBack:
 		r.recoveries++
+		r.refit.Signals(&record.Step.Input)
 	case record.Step != nil && record.Step.Decision.Skip:
 		r.addSkipped(record.Step)
 	case record.Step != nil:
@@ -167,9 +177,13 @@ func (r *run) addStep(s *runlog.Step) {
 	}
 	r.resumed = r.resumed || at.step <= r.updated.step
 	r.updated, r.end, r.lastSkips = at, nil, 0
-	if r.lastBatch = d.BatchSize; d.BatchSize == 0 {
-		r.lastBatch = o.BatchSize
+	if r.batchInForce.Add(o.BatchSize); d.BatchRule != "" {
+		r.lastBatch = d.BatchSize
+	} else {
+		r.lastBatch = r.batchInForce.Size
 	}
+	r.peakStep = max(r.peakStep, d.StepSize/float64(r.batchInForce.Size))
+	r.decayed = d.StepSize/float64(r.batchInForce.Size) < r.peakStep/4
 
 	r.isOpenEnded = o.Budget == 0
 	r.loss.add(at, o.Loss)
@@ -184,6 +198,10 @@ func (r *run) addStep(s *runlog.Step) {
 	if s.Observed {
 		r.gradNorm.add(at, math.Sqrt(o.GradNormSq))
 		measured = o.SecondMoment()
+	}
+	board = r.refit.Signals(&s.Input)
+	if shares, ok := es.ReadShares(board); ok {
+		r.online.shares, r.online.gap = shares, board.Number(signals.LossGap)
 	}
 	fit := runlog.Fit{
 		A: board.Number(signals.A), ALow: board.Number(signals.ALow), AHigh: board.Number(signals.AHigh),
@@ -203,6 +221,12 @@ func (r *run) addMeasurement(m *runlog.Measurement) {
 	r.fullLoss.add(at, m.Loss)
 	r.fullGradNorm.add(at, math.Sqrt(m.FullGradNormSq))
 	r.testAccuracy.addValue(at, m.TestAccuracy)
+	for j, share := range signals.Shares {
+		r.study.shares[j] = m.Shares[share.Regime]
+	}
+	if fStar, ok := m.FStar.Get(); ok {
+		r.study.gap = chain.Known(max(0, m.Loss-fStar))
+	}
 	r.study.add(at, chain.Known(m.GradSecondMoment), &m.Fit)
 	if r.loss.isEmpty() {
 		r.lastBatch = m.BatchSize

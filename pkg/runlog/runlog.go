@@ -12,6 +12,7 @@ import (
 	"github.com/rs/zerolog"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
 )
 
 // Format is the version of the log. A Reader refuses later ones.
@@ -84,6 +85,8 @@ type Fit struct {
 	Envelope           chain.Value `json:"envelope,omitzero"`
 	NoiseScale         chain.Value `json:"noise_scale,omitzero"`
 	Regime             string      `json:"regime,omitzero"`
+	// Shares holds the share of the noise that each regime's term has.
+	Shares map[string]es.Range `json:"shares,omitempty"`
 }
 
 // End closes the log of a run that finished.

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/runlog"
 )
 
@@ -30,6 +31,8 @@ func fill(t testing.TB, v reflect.Value, n *int) {
 	case chain.Raw: // The chain clears it.
 	case chain.Measure:
 		v.Set(reflect.ValueOf(chain.MeasureProbe | chain.MeasureWeights))
+	case map[string]es.Range:
+		v.Set(reflect.ValueOf(map[string]es.Range{"baseline": {Best: x, Low: x / 2, High: 2 * x}}))
 	case float64:
 		v.SetFloat(x)
 	case int, int64:

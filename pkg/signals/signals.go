@@ -41,6 +41,9 @@ var (
 	CHigh = chain.NewNumber("C_high")
 	// FStar is the f* that A and C refer to.
 	FStar = chain.NewNumber("f_star")
+	// LossGap is δ = f − f*, the loss that training on would remove, and LossGapError its standard error.
+	LossGap      = chain.NewNumber("loss_gap")
+	LossGapError = chain.NewNumber("loss_gap_error")
 	// FullGradNormSq is the recent mean of G = ‖∇f‖².
 	FullGradNormSq = chain.NewNumber("full_grad_norm_sq")
 	// NoiseScale is tr Σ/G, in samples.
@@ -50,6 +53,20 @@ var (
 	// Envelope is an upper bound on coming measurements of ‖g‖².
 	Envelope = chain.NewNumber("envelope")
 )
+
+// Share is the part of the noise that the term of one regime holds, from 0 to 1, with its 90% interval.
+type Share struct {
+	Regime          string
+	Best, Low, High chain.Number
+}
+
+// Shares are those of 2Aδ, (B−1)·G and C, from the esfit plugin: suboptimality_share, suboptimality_share_low and so on.
+var Shares = [...]Share{newShare(RegimeSuboptimality), newShare(RegimeGeometry), newShare(RegimeBaseline)}
+
+func newShare(regime string) Share {
+	name := regime + "_share"
+	return Share{regime, chain.NewNumber(name), chain.NewNumber(name + "_low"), chain.NewNumber(name + "_high")}
+}
 
 // Regime names the term of the ES model that holds most of the noise. It comes from the regime plugin.
 var Regime = chain.NewLabel("regime")

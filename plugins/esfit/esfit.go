@@ -16,7 +16,7 @@ const Name = "esfit"
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
 	Interval int      `json:"interval" doc:"Ask for per-sample or per-part norms every so many steps. By default they are asked for only while nothing else yields noise samples."`
-	Memory   int      `json:"memory" doc:"About how many steps the fit of a long run covers. Default 12000."`
+	Memory   int      `json:"memory" doc:"About the most steps that the fit covers. Default 12000."`
 	FStar    *float64 `json:"f_star,omitempty" doc:"The lowest value of the loss. By default it is estimated from the run's progress."`
 }
 
@@ -28,15 +28,9 @@ const (
 	unanswered = 5
 )
 
+// State of version 1 has no Monitor, so that starts afresh. The saved signals stand until its first noise sample.
 type state struct {
-	Online   es.Online   `json:"online"`
-	Envelope es.Envelope `json:"envelope"`
-	// Fit is the online fit, referred to the f* in force.
-	Fit es.Fit `json:"fit"`
-	// Batch is the number of independent samples that the published constants are for.
-	Batch float64 `json:"batch"`
-	// Expected is the ‖g‖² on which the envelope rests.
-	Expected float64 `json:"expected"`
+	Monitor es.Monitor `json:"monitor"`
 	// Waiting counts the steps since the last sample or request, and Missed the requests before the first sample.
 	Waiting int64 `json:"waiting"`
 	Missed  int   `json:"missed"`
@@ -59,9 +53,6 @@ func New(s Settings) (*Plugin, error) {
 		return nil, fmt.Errorf("interval is %d and memory %d; neither can be negative", s.Interval, s.Memory)
 	}
 	p := &Plugin{interval: int64(s.Interval), options: es.Options{Memory: int64(s.Memory)}}
-	if s.Memory == 0 {
-		p.options.Memory = es.DefaultMemory
-	}
 	if s.FStar != nil {
 		fStar := *s.FStar
 		if !(math.Abs(fStar) < 1e100) {
@@ -75,14 +66,10 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (p *Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 1,
-		Doc:  "Fits A, B and C of the Expected Smoothness model, with intervals, and estimates the noise scale.",
-		Uses: []chain.Signal{signals.LossMean, signals.LossSlope, signals.L},
-		Provides: []chain.Signal{
-			signals.Envelope, signals.NoiseScale, signals.FullGradNormSq, signals.FittedSecondMoment,
-			signals.A, signals.ALow, signals.AHigh, signals.B, signals.BFit, signals.BHigh,
-			signals.C, signals.CLow, signals.CHigh, signals.FStar,
-		},
+		Name: Name, Role: chain.Monitor, StateVersion: 2,
+		Doc:      "Fits A, B and C of the Expected Smoothness model, f* and each term's share of the noise, and estimates the noise scale.",
+		Uses:     []chain.Signal{signals.L},
+		Provides: es.Signals(),
 	}
 	if p.interval > 0 {
 		spec.FirstMeasure = chain.MeasureNoise
@@ -106,54 +93,14 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 		}
 	}
 	p.request(in, out)
-	measured, isMeasured := in.Observation.SecondMoment().Get()
-	batch := es.EffectiveBatch(&in.Observation)
-	if isMeasured && sameBatch(batch, s.Batch) {
-		s.Envelope.Add(s.Expected, measured)
-	}
-	s.Online.Level.Add(in)
-	refitted := in.Noise.IsKnown() && s.Online.Add(in.Step, es.NoiseRow(in), p.options)
-	if !s.Online.IsKnown() {
-		return nil
-	}
-	scale, grad := s.Online.Level.NoiseScale(in, in.Signals.Number(signals.L))
-	out.Set(signals.NoiseScale, scale)
-	out.Set(signals.FullGradNormSq, grad)
-	if refitted {
-		s.Fit = p.referToFStar(in)
-	}
-	changed := refitted || batch != s.Batch
-	if s.Batch = batch; changed {
-		publish(s.Fit.ForBatch(batch), out)
-	}
-	if changed || in.Noise.IsKnown() {
-		p.publishRecent(out)
-	} else if !isMeasured {
-		return nil
-	}
-	out.SetValue(signals.Envelope, es.Limit(s.Expected*s.Envelope.Factor()))
+	s.Monitor.Step(in, p.options, out)
 	return nil
 }
-
-func (p *Plugin) publishRecent(out *chain.Output) {
-	s := &p.State
-	recent := s.Online.Recent()
-	fitted := max(recent.FullGradNormSq, s.Fit.Best.ForBatch(s.Batch).SecondMoment(recent.Loss-s.Fit.FStar, recent.FullGradNormSq))
-	// Just after a change in the data the fit may be far off, and the envelope must not follow it.
-	direct := recent.FullGradNormSq + recent.Moment/s.Batch
-	if s.Expected = fitted; !(fitted > direct/3 && fitted < 3*direct) {
-		s.Expected = direct
-	}
-	out.SetValue(signals.FittedSecondMoment, es.Limit(fitted))
-}
-
-// sameBatch allows for samplers whose batches vary a little in size.
-func sameBatch(a, b float64) bool { return a < 1.5*b && b < 1.5*a }
 
 func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 	s := &p.State
 	asked := in.Requested.Has(chain.MeasureNoise)
-	if asked && !in.Noise.IsKnown() && !s.Online.IsKnown() && s.Missed < unanswered {
+	if asked && !in.Noise.IsKnown() && !s.Monitor.Online.IsKnown() && s.Missed < unanswered {
 		if s.Missed++; s.Missed == unanswered {
 			out.Emit(chain.EventUnavailable, "the loop reports neither per-sample or per-part norms nor probes with two batches, "+
 				"so A, B, C and the noise scale are unknown, and the cap takes B as 1")
@@ -176,27 +123,4 @@ func (p *Plugin) request(in *chain.Input, out *chain.Output) {
 			out.Measure |= chain.MeasureProbe
 		}
 	}
-}
-
-func (p *Plugin) referToFStar(in *chain.Input) es.Fit {
-	fit := p.State.Online.Fit
-	mean, hasMean := in.Signals.Number(signals.LossMean).Get()
-	gap, hasGap := in.Signals.Number(signals.LossSlope).Get()
-	if p.options.FStar != nil || !hasMean || !hasGap || !(math.Abs(mean-gap) < 1e150) {
-		return fit
-	}
-	return fit.WithFStar(mean-gap, gap)
-}
-
-func publish(fit es.Fit, out *chain.Output) {
-	out.Set(signals.A, fit.Best.A)
-	out.Set(signals.ALow, fit.Low.A)
-	out.SetValue(signals.AHigh, es.Limit(fit.High.A))
-	out.Set(signals.B, fit.Low.B)
-	out.Set(signals.BFit, fit.Best.B)
-	out.SetValue(signals.BHigh, es.Limit(fit.High.B))
-	out.Set(signals.C, fit.Best.C)
-	out.Set(signals.CLow, fit.Low.C)
-	out.SetValue(signals.CHigh, es.Limit(fit.High.C))
-	out.Set(signals.FStar, fit.FStar)
 }

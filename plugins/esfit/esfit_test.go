@@ -1,6 +1,8 @@
 package esfit_test
 
 import (
+	"encoding/base64"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -93,10 +95,13 @@ func TestScalingOrShiftingTheLossChangesOnlyUnits(t *testing.T) {
 			o.Loss, o.GradNormSq, o.PartNormSq = c.factor*o.Loss+c.offset, square*o.GradNormSq, chain.Known(square*o.PartNormSq.Or(0))
 			changed.see(o)
 			// The weights stay where they were, so G and the noise take the factor squared, and δ the factor.
-			for s, unit := range map[chain.Number]float64{
-				signals.B: 1, signals.BFit: 1, signals.NoiseScale: 1, signals.A: c.factor, signals.C: square, signals.Envelope: square,
-			} {
-				if got, want := changed.read(s)/unit, plain.read(s); !(math.Abs(got-want) <= 1e-6*(1+want)) || plain.regime() != changed.regime() {
+			units := map[chain.Number]float64{signals.B: 1, signals.BFit: 1, signals.NoiseScale: 1}
+			// That a loss has never been negative limits its gap, so an offset may move noise between A's term and C.
+			if c.offset == 0 {
+				units[signals.A], units[signals.C], units[signals.Envelope], units[signals.LossGap] = c.factor, square, square, c.factor
+			}
+			for s, unit := range units {
+				if got, want := changed.read(s)/unit, plain.read(s); !(math.Abs(got-want) <= 1e-6*(1+want)) || c.offset == 0 && plain.regime() != changed.regime() {
 					t.Fatalf("%+v, step %d: %s is %g, want %g; regimes %s and %s", c, step, s.Name(), got, want, changed.regime(), plain.regime())
 				}
 			}
@@ -178,6 +183,52 @@ func TestEstimatesRecoverFromASpikeAndFromAShift(t *testing.T) {
 	expect("after a fall", 0.1, 2)
 }
 
+func TestTheGapIsOfTheSizeOfWhatTheLossHasLeftToGain(t *testing.T) {
+	for name, c := range map[string]struct {
+		gap           func(k float64) float64
+		floor, jitter float64
+	}{
+		"a power law":    {func(k float64) float64 { return 100 / (k + 1) }, 3, 0.02},
+		"an exponential": {func(k float64) float64 { return 5 * math.Exp(-k/300) }, -2, 0.02},
+		// Its slope is ten times itself, and no more than itself can go.
+		"a fall to zero": {func(k float64) float64 { return math.Exp(-k / 100) }, 0, 0},
+		// What never levels off is credited with about its fall in a run four times as long, which is ln 4.
+		"a logarithm": {func(k float64) float64 { return math.Log(4000 / (k + 1)) }, 10, 0.02},
+	} {
+		random, m := rand.New(rand.NewPCG(1, 2)), newMonitor(t, esfit.Settings{})
+		for k := range 1000 {
+			m.see(sampled(c.floor+c.gap(float64(k))+c.jitter*random.NormFloat64(), 1, 100*(1+0.1*random.NormFloat64())))
+		}
+		// The fit is up to 50 steps old, and of a mean over the 20 before that.
+		if got := m.read(signals.LossGap); got < c.gap(1000)/3 || got > 3.5*c.gap(930) {
+			t.Errorf("%s: the gap is %g, want %g", name, got, c.gap(1000))
+		}
+	}
+}
+
+// The state is as the first release saved it, with one row.
+func TestAReleasedStateRestartsTheFitAndKeepsItsSignalsUntilThen(t *testing.T) {
+	const released = `{"online":{"trail":{"mean":{"f":1,"G":1,"y":9,"w":0},"last":10,"jitter":0,"rows":1},"level":{"grad":0.1,"noise":0.9,"samples":1},` +
+		`"rows":[{"f":1,"G":1,"y":9,"w":1}],"opened_at":1,"fitted_at":1},"envelope":{"count":1},"batch":32,"expected":1,"waiting":3,"missed":0}`
+	saved := fmt.Sprintf(`{"format":1,"progress":{"steps":500,"samples":16000},"plugins":{`+
+		`"esfit":{"version":1,"state":%q,"numbers":{"noise_scale":9,"B":1}},"regime":{"version":1,"state":%q,"labels":{"regime":"geometry"}}}}`,
+		base64.StdEncoding.EncodeToString([]byte(released)), base64.StdEncoding.EncodeToString([]byte(`{"regime":"geometry","candidate":"geometry","since":253}`)))
+	m := newMonitor(t, esfit.Settings{})
+	if err := m.Restore([]byte(saved)); err != nil {
+		t.Fatal(err)
+	}
+	if m.see(chain.Observation{Loss: 1, BatchSize: 32, GradNormSq: 1}); m.read(signals.NoiseScale) != 9 || len(m.Last().Events) > 0 {
+		t.Errorf("the noise scale is %g, with the events %v", m.read(signals.NoiseScale), m.Last().Events)
+	}
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 300 {
+		m.see(sampled(1+0.1*random.NormFloat64(), 1+0.3*random.NormFloat64(), 100*(1+0.1*random.NormFloat64())))
+	}
+	if !near(m.read(signals.NoiseScale), 100, 0.2) || m.regime() != signals.RegimeBaseline {
+		t.Errorf("later the noise scale is %g, and the regime %s", m.read(signals.NoiseScale), m.regime())
+	}
+}
+
 func TestRequests(t *testing.T) {
 	for name, c := range map[string]struct {
 		settings              esfit.Settings
@@ -238,7 +289,9 @@ func TestAnyObservationsGiveOrderedEstimatesThatResumeExactly(t *testing.T) {
 				{0, m.read(signals.ALow), m.read(signals.A), m.read(signals.AHigh)},
 				{1, m.read(signals.B), m.read(signals.BFit), m.read(signals.BHigh)},
 				{0, m.read(signals.CLow), m.read(signals.C), m.read(signals.CHigh)},
-				{0, m.read(signals.NoiseScale)}, {0, m.read(signals.FullGradNormSq)},
+				{0, m.read(signals.Shares[0].Low), m.read(signals.Shares[0].Best), m.read(signals.Shares[0].High), 1},
+				{0, m.read(signals.Shares[2].Low), m.read(signals.Shares[2].Best), m.read(signals.Shares[2].High), 1},
+				{0, m.read(signals.LossGap)}, {0, m.read(signals.NoiseScale)}, {0, m.read(signals.FullGradNormSq)},
 			} {
 				if !slices.IsSorted(slices.DeleteFunc(order, math.IsNaN)) {
 					t.Fatal("out of order: ", order)

@@ -31,16 +31,25 @@ type Result struct {
 	// Confounded says that the data cannot tell the constants apart, and Drifting that they change along the file.
 	Confounded bool `json:"confounded"`
 	Drifting   bool `json:"drifting"`
-	// Regime is that of the last measurement.
-	Regime    string     `json:"regime"`
-	Residuals *Residuals `json:"residuals,omitempty"`
-	Envelope  *Envelope  `json:"envelope,omitempty"`
-	Forecast  *Forecast  `json:"forecast,omitempty"`
+	// Regime and Shares are those at the end.
+	Regime    string              `json:"regime"`
+	Shares    map[string]es.Range `json:"shares"`
+	Record    *Record             `json:"record,omitempty"`
+	Residuals *Residuals          `json:"residuals,omitempty"`
+	Envelope  *Envelope           `json:"envelope,omitempty"`
+	Forecast  *Forecast           `json:"forecast,omitempty"`
 	// Notes say what was left out of the file.
 	Notes []string `json:"notes,omitempty"`
 
 	fit          es.Fit
-	measurements []es.Row
+	shares       es.Shares
+	measurements []measurement
+}
+
+// measurement is a measured second moment, with the fit's value for it.
+type measurement struct {
+	es.Row
+	fitted float64
 }
 
 // The values of Result.Method.
@@ -64,27 +73,17 @@ func Read(r io.Reader, fStar *float64) (*Result, error) {
 	return readTable(r, fStar)
 }
 
-// chooseFStar takes the given f*, else 0 unless a loss is lower.
-func chooseFStar(given *float64, lowestLoss float64) (fStar float64, source string) {
-	switch {
-	case given != nil:
-		return *given, "given"
-	case lowestLoss < 0:
-		return lowestLoss, "assumed: the smallest loss, as some are negative"
+func sourceOf(given *float64, otherwise string) string {
+	if given != nil {
+		return "given"
 	}
-	return 0, "assumed, as no loss is negative"
+	return otherwise
 }
 
-// finish fills in all that follows from the fit, which is for the batch size of the result.
-func (r *Result) finish(fit es.Fit, measurements []es.Row, forecasts []float64) {
-	r.fit, r.measurements, r.Forecast = fit, measurements, newForecast(forecasts)
+// describe takes a fit for the batch size of the result.
+func (r *Result) describe(fit es.Fit, shares es.Shares, regime string) {
+	r.fit, r.shares, r.Regime = fit, shares, regime
 	r.Constants, r.FStar, r.Confounded, r.Drifting = fit.Best, fit.FStar, fit.Confounded, fit.Drift >= drifting
 	r.ALow, r.BLow, r.CLow = fit.Low.A, fit.Low.B, fit.Low.C
 	r.AHigh, r.BHigh, r.CHigh = es.Limit(fit.High.A), es.Limit(fit.High.B), es.Limit(fit.High.C)
-	var last es.Row
-	if n := len(measurements); n > 0 {
-		last = measurements[n-1]
-	}
-	r.Regime = fit.Regime(last.Loss, last.FullGradNormSq, "")
-	r.assess()
 }

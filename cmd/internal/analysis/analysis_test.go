@@ -7,6 +7,7 @@ import (
 	"io"
 	"math"
 	"math/rand/v2"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -14,10 +15,13 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/estune/estune/adapters/recipe"
+	"github.com/estune/estune/cmd/internal/bound"
 	"github.com/estune/estune/pkg/chain"
 	"github.com/estune/estune/pkg/es"
 	"github.com/estune/estune/pkg/es/estest"
+	"github.com/estune/estune/pkg/report"
 	"github.com/estune/estune/pkg/runlog"
+	"github.com/estune/estune/pkg/signals"
 )
 
 func near(a, b, tolerance float64) bool { return math.Abs(a-b) <= tolerance*math.Abs(b) }
@@ -68,6 +72,56 @@ func TestALogGivesTheConstantsOfItsLastBatch(t *testing.T) {
 	}
 }
 
+// earlier turns a log into one of a release that logged no shares.
+func earlier(log string) string {
+	return regexp.MustCompile(`"\w+_share\w*":[^,]+,`).ReplaceAllString(log, "")
+}
+
+func TestTheLogTheFitTheReportAndTheBoundAgree(t *testing.T) {
+	log := knownLog(t, estest.New(3), 0)
+	lastStep := func(log string) (last struct {
+		A, C   float64
+		Regime string
+	}) { for line := range strings.Lines(log) {
+		if strings.Contains(line, `"event":"step"`) && json.Unmarshal([]byte(line), &last) != nil {
+			t.Fatal(line)
+		}
+	}; return last }
+	want := lastStep(log)
+	short := `{"event":"step","step":2001,"loss":0.1,"step_size":0,"batch_size":2,"observation":{"loss":0.1,"batch_size":2,"grad_norm_sq":0.3}}` + "\n"
+	for name, text := range map[string]string{"today's": log, "an earlier release's": earlier(log), "one that ends in a short batch": earlier(log) + short} {
+		r := read(t, text, nil)
+		if !near(r.A, want.A, 1e-4) || !near(r.C, want.C, 1e-4) || r.Regime != want.Regime || r.BatchSize != 64 {
+			t.Errorf("%s: %+v and %s for batches of %d, but the run logged %+v", name, r.Constants, r.Regime, r.BatchSize, want)
+		}
+		var page report.Report
+		if err := page.Read(strings.NewReader(text), name); err != nil {
+			t.Fatal(err)
+		}
+		for _, words := range []string{want.Regime + "-dominated", r.shares.String(), "and the batch 64"} {
+			if !strings.Contains(page.Summary(), words) {
+				t.Errorf("%s: no %q in %s", name, words, page.Summary())
+			}
+		}
+		if a, err := bound.Ask(bound.Request{L: new(2.0)}, strings.NewReader(text)); err != nil || !near(a.A, want.A, 1e-4) {
+			t.Errorf("%s: the bound has %+v, %v", name, a, err)
+		}
+	}
+}
+
+func TestTheRecordJudgesTheRegimeByWhatCameLater(t *testing.T) {
+	r := read(t, knownLog(t, estest.New(3), 0), nil).Record
+	falls := r.Claims[signals.RegimeSuboptimality]
+	if r.Named.Of != 1800 || r.Named.Held < 1600 || r.Close.Of != 39 || r.Close.Held < 36 || falls.Of < 6 || falls.Held != falls.Of {
+		t.Errorf("got %+v", *r)
+	}
+	// The same run, said to have been at its baseline throughout.
+	mislabelled := strings.ReplaceAll(knownLog(t, estest.New(3), 0), `"regime":"suboptimality"`, `"regime":"baseline"`)
+	if stays := read(t, mislabelled, nil).Record.Claims[signals.RegimeBaseline]; stays.Of < 6 || stays.Held > 0 {
+		t.Errorf("a false baseline came true in %+v", stays)
+	}
+}
+
 func TestAStudysMeasurementsAreFittedForOneBatchSize(t *testing.T) {
 	var text strings.Builder
 	logger, one := zerolog.New(&text), es.Constants{A: 6, B: 9, C: 2}
@@ -79,7 +133,7 @@ func TestAStudysMeasurementsAreFittedForOneBatchSize(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
-	if r := read(t, text.String(), nil); r.BatchSize != 4 || !near(r.A, 1.5, 1e-9) || !near(r.B, 3, 1e-9) || !near(r.C, 0.5, 1e-9) {
+	if r := read(t, text.String(), new(0.0)); r.BatchSize != 4 || !near(r.A, 1.5, 1e-9) || !near(r.B, 3, 1e-9) || !near(r.C, 0.5, 1e-9) {
 		t.Errorf("got %+v for batches of %d", r.Constants, r.BatchSize)
 	}
 }

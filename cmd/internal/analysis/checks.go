@@ -71,11 +71,12 @@ func newForecast(ratios []float64) *Forecast {
 	return &Forecast{Count: n, Covered: float64(n-missed) / float64(n), MedianRatio: ratios[n/2]}
 }
 
-// assess compares the measurements with the fit.
-func (r *Result) assess() {
+// assess follows describe, and compares the measurements with the fit.
+func (r *Result) assess(measurements []measurement, forecasts []float64) {
+	r.measurements, r.Forecast, r.Shares = measurements, newForecast(forecasts), r.shares.ByRegime()
 	var ratios []float64
-	for _, m := range r.measurements {
-		if x, ok := ratio(m.Moment, r.fit.SecondMoment(m.Loss, m.FullGradNormSq)); ok {
+	for _, m := range measurements {
+		if x, ok := ratio(m.Moment, m.fitted); ok {
 			ratios = append(ratios, x)
 		}
 	}

@@ -15,13 +15,13 @@ import (
 // readLog fits a study's measurements if the log has them, as they are far more exact, and else the noise samples.
 func readLog(r io.Reader, fStar *float64) (result *Result, err error) {
 	reader := runlog.NewReader(r)
-	study, run := newMeasurements(fStar), steps{lowest: math.Inf(1)}
+	study, run := newMeasurements(fStar), steps{refit: es.Refit{FStar: fStar}}
 	studyBatch := 0
 	for record, err := range reader.All() {
 		switch m := record.Measurement; {
 		case err != nil:
 			return nil, err
-		case record.Event == runlog.EventStep:
+		case record.Step != nil:
 			run.add(&record.Step.Input)
 		case m != nil:
 			if studyBatch == 0 {
@@ -33,12 +33,12 @@ func readLog(r io.Reader, fStar *float64) (result *Result, err error) {
 			}
 		}
 	}
-	if study.count >= fewestRows || study.count > 0 && run.history.Samples() == 0 {
-		if result, err = study.result(); err == nil {
+	if study.count >= fewestRows || study.count > 0 && run.size == 0 {
+		if result, err = study.latest(); err == nil {
 			result.BatchSize = studyBatch
 		}
 	} else {
-		result, err = run.result(fStar)
+		result, err = run.result()
 	}
 	if err == nil && reader.CutOff() {
 		result.Notes = append(result.Notes, "the last line was left out: it is cut off")
@@ -61,17 +61,20 @@ const (
 	stepsPerMeasurement   = 10
 )
 
-// steps collects a run's noise samples, and the record of its envelope.
+// steps follows a run's fit, and how it compares with the run's measurements.
 type steps struct {
-	history es.History
-	lowest  float64
-	// size is that of the last batch, and batch its effective size.
+	refit    es.Refit
+	recorder recorder
+	// latest is the fit at the last step that had one.
+	latest Result
+	// size is the batch size of that fit.
 	size  int
-	batch float64
+	batch runlog.BatchInForce
 
-	// samples is the noise measurement being pooled.
+	// count counts the noise samples, and samples is the measurement being pooled from them.
+	count        int
 	samples      es.Row
-	measurements thinned[es.Row]
+	measurements thinned[measurement]
 
 	// fitted is the run's own fit of ‖g‖², and each follows how single batches compare with it.
 	fitted float64
@@ -84,22 +87,35 @@ type steps struct {
 }
 
 func (s *steps) add(in *chain.Input) {
-	o := &in.Observation
-	if o.BatchSize != s.size {
+	o, board := &in.Observation, s.refit.Signals(in)
+	if in.Decision.Skip {
+		return
+	}
+	s.recorder.add(in, board)
+	if o.BatchSize != s.batch.Last {
 		s.expected = 0
 	}
-	s.size, s.batch, s.lowest = o.BatchSize, es.EffectiveBatch(o), min(s.lowest, o.Loss)
+	isInForce := s.batch.Add(o.BatchSize)
+	fit, isFitted := es.ReadFit(board)
+	if isFitted && isInForce {
+		s.size = o.BatchSize
+		shares, _ := es.ReadShares(board)
+		s.latest.describe(fit, shares, board.Label(signals.Regime))
+	}
 	if sample := es.NoiseRow(in); in.Noise.IsKnown() && sample.IsUsable() {
-		s.history.Add(sample)
-		if s.samples.Pool(&sample); s.history.Samples()%samplesPerMeasurement == 0 {
-			s.measurements.add(s.samples)
+		s.count++
+		if s.samples.Pool(&sample); s.count%samplesPerMeasurement == 0 {
+			m := s.samples
+			m.FullGradNormSq = max(0, m.FullGradNormSq)
+			m.Moment = m.FullGradNormSq + m.Moment/es.EffectiveBatch(o)
+			s.measurements.add(measurement{m, fit.SecondMoment(m.Loss, m.FullGradNormSq)})
 			s.samples = es.Row{}
 		}
 	}
 	if second, ok := o.SecondMoment().Get(); ok && s.expected > 0 {
 		s.check(second)
 	}
-	if s.fitted = in.Signals.Number(signals.FittedSecondMoment).Or(0); s.expected == 0 {
+	if s.fitted = board.Number(signals.FittedSecondMoment).Or(0); s.expected == 0 {
 		s.moments, s.expected = es.Row{}, s.fitted*math.Exp(s.each.Bias)
 	}
 }
@@ -113,23 +129,20 @@ func (s *steps) check(secondMoment float64) {
 	}
 }
 
-func (s *steps) result(given *float64) (*Result, error) {
-	if s.history.Samples() == 0 {
+func (s *steps) result() (*Result, error) {
+	if s.size == 0 {
 		return nil, errors.New("the log has no noise samples: the loop must answer probes, or report per-sample or per-part norms")
 	}
-	fStar, source := chooseFStar(given, s.lowest)
-	fit := s.history.Fit(given)
-	if given == nil {
-		if fit = fit.WithFStar(fStar, 0); fit.FStar != fStar {
-			source = "estimated: the lowest that leaves C at 0 or more"
+	r := &s.latest
+	r.FStarSource, r.BatchSize, r.Rows, r.Method = sourceOf(s.refit.FStar, "the run's own: estimated from its loss curve, unless it was set"), s.size, s.count, methodInstrumented
+	loose := 0
+	for _, share := range r.shares {
+		if share.High-share.Low > 0.5 {
+			loose++
 		}
 	}
-	for i := range s.measurements.kept {
-		m := &s.measurements.kept[i]
-		m.FullGradNormSq = max(0, m.FullGradNormSq)
-		m.Moment = m.FullGradNormSq + m.Moment/s.batch
-	}
-	result := &Result{FStarSource: source, BatchSize: s.size, Rows: s.history.Samples(), Method: methodInstrumented}
-	result.finish(fit.ForBatch(s.batch), s.measurements.kept, s.forecasts.kept)
-	return result, nil
+	r.Confounded = loose > 1
+	r.Record = s.recorder.finish()
+	r.assess(s.measurements.kept, s.forecasts.kept)
+	return r, nil
 }

@@ -19,15 +19,14 @@ type measurements struct {
 	count   int
 	lowest  float64
 	rolling es.Rolling
+	point   es.Point
 	// unpooled holds rows as they were measured, for the residuals.
-	unpooled  thinned[es.Row]
+	unpooled  thinned[measurement]
 	forecasts thinned[float64]
 }
 
 func newMeasurements(fStar *float64) *measurements {
-	m := &measurements{given: fStar}
-	m.rolling.FStar, _ = chooseFStar(fStar, 0)
-	return m
+	return &measurements{given: fStar, rolling: es.Rolling{FStar: fStar}}
 }
 
 func (m *measurements) add(loss, fullGradNormSq, secondMoment float64) error {
@@ -40,8 +39,9 @@ func (m *measurements) add(loss, fullGradNormSq, secondMoment float64) error {
 	if m.count++; m.count == 1 || loss < m.lowest {
 		m.lowest = loss
 	}
-	m.unpooled.add(row)
-	addForecast(&m.forecasts, m.rolling.Add(row).Bound, secondMoment)
+	m.point = m.rolling.Add(row)
+	m.unpooled.add(measurement{row, m.point.Fitted})
+	addForecast(&m.forecasts, m.point.Bound, secondMoment)
 
 	if n := len(m.rows); n > 0 && m.rows[n-1].Weight < m.rows[0].Weight {
 		m.rows[n-1].Pool(&row)
@@ -61,20 +61,54 @@ func (m *measurements) add(loss, fullGradNormSq, secondMoment float64) error {
 // fewestRows is the number of constants.
 const fewestRows = 3
 
-func (m *measurements) result() (*Result, error) {
+func (m *measurements) begin() (*Result, error) {
 	if m.count < fewestRows {
 		return nil, fmt.Errorf("three constants need at least %d rows, and the file has %d", fewestRows, m.count)
 	}
-	fStar, source := chooseFStar(m.given, m.lowest)
-	result := &Result{FStarSource: source, Rows: m.count, Method: methodPlain}
-	if m.lowest < fStar {
+	result := &Result{Rows: m.count, Method: methodPlain}
+	if m.given != nil && m.lowest < *m.given {
 		result.Notes = append(result.Notes, fmt.Sprintf("the smallest loss, %g, is under the given f*", m.lowest))
 	}
+	return result, nil
+}
+
+// latest is the fit at the last measurement, as a study logs it.
+func (m *measurements) latest() (*Result, error) {
+	result, err := m.begin()
+	if err != nil {
+		return nil, err
+	}
+	result.FStarSource = sourceOf(m.given, "estimated from the loss curve")
+	result.describe(m.point.Fit, m.point.Shares, m.point.Regime)
+	result.assess(m.unpooled.kept, m.forecasts.kept)
+	return result, nil
+}
+
+// whole fits one set of constants to all the rows, which may be in any order.
+func (m *measurements) whole() (*Result, error) {
+	result, err := m.begin()
+	if err != nil {
+		return nil, err
+	}
+	fStar, source := 0.0, "assumed, as no loss is negative"
+	if m.given != nil {
+		fStar = *m.given
+	} else if m.lowest < 0 {
+		fStar, source = m.lowest, "assumed: the smallest loss, as some are negative"
+	}
+	result.FStarSource = sourceOf(m.given, source)
 	fit, instrumented := es.FitMoments(m.rows, fStar)
 	if instrumented {
 		result.Method = methodInstrumented
 	}
-	result.finish(fit, m.unpooled.kept, m.forecasts.kept)
+	rows := m.unpooled.kept
+	for i := range rows {
+		rows[i].fitted = fit.SecondMoment(rows[i].Loss, rows[i].FullGradNormSq)
+	}
+	last := &rows[len(rows)-1]
+	shares := fit.Shares(es.Exactly(last.Loss-fStar), last.FullGradNormSq)
+	result.describe(fit, shares, shares.Regime(""))
+	result.assess(rows, m.forecasts.kept)
 	return result, nil
 }
 
@@ -85,7 +119,7 @@ func readTable(r io.Reader, fStar *float64) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	result, err := m.result()
+	result, err := m.whole()
 	if err == nil {
 		result.Notes = append(summary.Notes, result.Notes...)
 	}

@@ -7,6 +7,7 @@ import (
 	"text/tabwriter"
 
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/signals"
 )
 
 // WriteText writes the result for a person.
@@ -27,7 +28,10 @@ func (r *Result) WriteText(w io.Writer) error {
 	constant("A", r.A, r.ALow, r.AHigh)
 	constant("B", r.B, r.BLow, r.BHigh)
 	constant("C", r.C, r.CLow, r.CHigh)
-	fmt.Fprintf(t, "\nf*\t%.6g (%s)\nregime\t%s\n", r.FStar, r.FStarSource, r.Regime)
+	fmt.Fprintf(t, "\nf*\t%.6g (%s)\nregime\t%s\nshares of the noise\t%s\n", r.FStar, r.FStarSource, r.Regime, r.shares.String())
+	if r.Record != nil {
+		r.Record.writeText(t)
+	}
 	if x := r.Residuals; x != nil {
 		fmt.Fprintf(t, "residuals\tmean %+.1f%%, RMS %.1f%%, from %+.1f%% to %+.1f%% of the fitted value\n", 100*x.Mean, 100*x.RMS, 100*x.Min, 100*x.Max)
 	}
@@ -47,13 +51,24 @@ func (r *Result) WriteText(w io.Writer) error {
 	return t.Flush()
 }
 
+func (r *Record) writeText(w io.Writer) {
+	fmt.Fprintf(w, "record\twithin a third of the measured E‖g‖² in %d of %d windows of %d steps\n", r.Close.Held, r.Close.Of, windowSteps)
+	if miss, ok := r.Error.Get(); ok {
+		fmt.Fprintf(w, "\toff by %.1f%% one window ahead in the median, against %.1f%% for bounded variance\n", 100*miss, 100*r.BoundedError.Or(0))
+	}
+	for _, share := range signals.Shares {
+		if claims := r.Claims[share.Regime]; claims.Of > 0 {
+			fmt.Fprintf(w, "\t%s came true in %d of %d windows, judged %d times as far into the run\n", share.Regime, claims.Held, claims.Of, later)
+		}
+	}
+}
+
 // WriteResiduals writes each measurement with its fitted value and residual, as CSV.
 func (r *Result) WriteResiduals(w io.Writer) error {
 	b := bufio.NewWriter(w)
 	fmt.Fprintln(b, "loss,full_grad_norm_sq,grad_second_moment,fitted,residual")
 	for _, c := range r.measurements {
-		fitted := r.fit.SecondMoment(c.Loss, c.FullGradNormSq)
-		fmt.Fprintf(b, "%g,%g,%g,%g,%g\n", c.Loss, c.FullGradNormSq, c.Moment, fitted, c.Moment-fitted)
+		fmt.Fprintf(b, "%g,%g,%g,%g,%g\n", c.Loss, c.FullGradNormSq, c.Moment, c.fitted, c.Moment-c.fitted)
 	}
 	return b.Flush()
 }

@@ -56,6 +56,8 @@ type Forecast struct {
 	// Bound holds after Answer.Steps with StepSize.
 	StepSize float64     `json:"step_size"`
 	Bound    chain.Value `json:"bound"`
+	// Vacuous says why the bound is no better than 2·L·gap, which holds before any step. It is empty if it is better.
+	Vacuous string `json:"vacuous,omitzero"`
 	// StepsNeeded reach Answer.Target with StepSizeNeeded. They are nil if no number of steps does, and Nearest is
 	// then the least bound.
 	StepsNeeded    *int64      `json:"steps_needed"`
@@ -91,7 +93,7 @@ func Ask(r Request, file io.Reader) (*Answer, error) {
 		return nil, fmt.Errorf("the step size %g is not admissible: Theorem 1 needs it under 2/(L·B) = %g", r.StepSize, a.MaxStep())
 	}
 	a.StepCap, a.Steps = es.Limit(a.MaxStep()), cmp.Or(r.Steps, a.Steps, defaultSteps)
-	a.Target = or(r.Target, min(es.Unbounded, defaultTargetShare*2*a.L*a.Gap))
+	a.Target = or(r.Target, min(es.Unbounded, defaultTargetShare*a.trivial()))
 	for _, kind := range schedule.Kinds() {
 		if r.Schedule == "" || r.Schedule == kind {
 			a.forecast(theory.Schedule{Kind: kind, Power: r.Power}, r.StepSize)
@@ -147,6 +149,7 @@ func (r *Request) override(c es.Constants) es.Constants {
 func (a *Answer) forecast(s theory.Schedule, stepSize float64) {
 	plan := a.Plan(s, a.Steps, stepSize)
 	f := Forecast{Schedule: s.Kind, Rate: s.Rate(), StepSize: plan.StepSize, Bound: es.Limit(plan.Bound)}
+	f.Vacuous = a.whyVacuous(s, plan)
 	if needed, ok := a.StepsFor(a.Target, s, stepSize); ok {
 		f.StepsNeeded, f.StepSizeNeeded = &needed.Steps, chain.Known(needed.StepSize)
 	} else {

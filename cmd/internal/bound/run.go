@@ -24,6 +24,9 @@ type Run struct {
 	Stepwise chain.Value `json:"stepwise"`
 	// Inapplicable says why there is no bound.
 	Inapplicable string `json:"inapplicable,omitzero"`
+	// Start is ‖∇f‖² at the first step: the run's own estimate, or else 2·L·gap. Vacuous says which bounds are no lower, and why.
+	Start   float64 `json:"start"`
+	Vacuous string  `json:"vacuous,omitzero"`
 	// SmallestGrad is the run's own smallest estimate of ‖∇f‖², for comparison.
 	SmallestGrad chain.Value `json:"smallest_full_grad_norm_sq,omitzero"`
 }
@@ -69,12 +72,15 @@ func (a *Answer) read(r *Request, file io.Reader) error {
 		return err
 	}
 	a.Run, a.Steps, a.Notes = newRun(&tally, a.Gap), tally.Steps, append(a.Notes, summary.Notes...)
+	a.Run.judge(&tally, min(es.Unbounded, a.trivial()))
 	return a.Validate()
 }
 
 // logged follows the constants of a log, and adds up the steps from the first at which all are known.
 type logged struct {
 	request *Request
+	refit   es.Refit
+	sizes   runlog.BatchInForce
 	tally   theory.Tally
 	steps   int64
 	// problem, fStar and batch are those of the latest step.
@@ -82,29 +88,36 @@ type logged struct {
 	fStar, batch float64
 	// firstLoss is the run's, and startLoss that of the tally's first step.
 	firstLoss, startLoss, lowestFStar, smallestGrad float64
+	firstGrad                                       chain.Value
 	notPlain                                        bool
 }
 
 func (l *logged) add(in *chain.Input) {
-	o, r := &in.Observation, l.request
+	o, r, board := &in.Observation, l.request, l.refit.Signals(in)
+	if in.Decision.Skip {
+		return
+	}
 	if l.steps++; l.steps == 1 {
 		l.firstLoss = o.Loss
 	}
-	read := func(s chain.Number) float64 { return in.Signals.Number(s).Or(math.NaN()) }
-	fitStar := in.Signals.Number(signals.FStar).Or(0)
-	fStar, grad := or(r.FStar, fitStar), in.Signals.Number(signals.FullGradNormSq)
+	isInForce := l.sizes.Add(o.BatchSize)
+	read := func(s chain.Number) float64 { return board.Number(s).Or(math.NaN()) }
+	fitStar := board.Number(signals.FStar).Or(0)
+	fStar, grad := or(r.FStar, fitStar), board.Number(signals.FullGradNormSq)
 	c := es.Constants{A: read(signals.A), B: read(signals.B), C: read(signals.C)}
 	// The cap's B is the least that the data support. The rest of the fitted geometry term must not be lost.
-	c.C += max(0, in.Signals.Number(signals.BFit).Or(c.B)-c.B) * grad.Or(0)
+	c.C += max(0, board.Number(signals.BFit).Or(c.B)-c.B) * grad.Or(0)
 	c.C = max(0, c.C+2*c.A*(fStar-fitStar))
-	p := theory.Problem{L: or(r.L, read(signals.L)), Constants: r.override(c)}
+	p := theory.Problem{L: or(r.L, in.Signals.Number(signals.L).Or(math.NaN())), Constants: r.override(c)}
 	if math.IsNaN(p.L + p.A + p.B + p.C) {
 		return
 	}
 	if l.tally.Steps == 0 {
-		l.startLoss = o.Loss
+		l.startLoss, l.firstGrad = o.Loss, grad
 	}
-	l.problem, l.fStar, l.batch = p, fStar, float64(o.BatchSize)
+	if isInForce || l.batch == 0 {
+		l.problem, l.fStar, l.batch = p, fStar, float64(o.BatchSize)
+	}
 	l.lowestFStar, l.smallestGrad = min(l.lowestFStar, fStar), min(l.smallestGrad, grad.Or(math.Inf(1)))
 	l.notPlain = l.notPlain || o.Optimizer != chain.Optimizer{}
 	l.tally.Add(p, in.Decision.StepSize, o.Loss-fStar)
@@ -120,7 +133,7 @@ func (a *Answer) readLog(r *Request, file io.Reader) error {
 		if err != nil {
 			return err
 		}
-		if record.Event == runlog.EventStep {
+		if record.Step != nil {
 			l.add(&record.Step.Input)
 		}
 	}
@@ -141,5 +154,6 @@ func (a *Answer) readLog(r *Request, file io.Reader) error {
 		a.Run = &Run{Steps: l.tally.Steps, Inapplicable: "the run used momentum or a preconditioner, and the theorem is for plain SGD"}
 	}
 	a.Run.SmallestGrad = es.Limit(l.smallestGrad)
+	a.Run.judge(&l.tally, l.firstGrad.Or(min(es.Unbounded, a.trivial())))
 	return a.Validate()
 }

@@ -127,8 +127,8 @@ type Tracking struct {
 	// Residual is the median size, and Bias the mean, of the residuals of fits that include the measurement.
 	Residual float64 `json:"median_residual"`
 	Bias     float64 `json:"mean_residual"`
-	// Error is the median size of the error in predicting a measurement from the window before it. BoundedError is the
-	// same for bounded variance, E‖g‖² = G + σ².
+	// Error is the median size of the error in predicting a measurement from those before it. BoundedError is the
+	// same for bounded variance, E‖g‖² = G + σ², with the σ² of the last one or of the window before, whichever does better.
 	Error        float64 `json:"median_prediction_error"`
 	BoundedError float64 `json:"bounded_variance_error"`
 	// Coverage is the share of those measurements that were under the envelope.
@@ -137,9 +137,9 @@ type Tracking struct {
 
 func track(rows []es.Row, window int) Tracking {
 	var t Tracking
-	var residuals, errors, boundedErrors []float64
+	var residuals, errors, boundedErrors, lastErrors []float64
 	var before es.Point
-	rolling, judged := es.Rolling{Window: window}, float64(len(rows)-window)
+	rolling, judged := es.Rolling{}, float64(len(rows)-window)
 	for k, row := range rows {
 		point := rolling.Add(row)
 		if k >= window {
@@ -150,13 +150,15 @@ func track(rows []es.Row, window int) Tracking {
 			residuals = append(residuals, relative(point.Fitted))
 			errors = append(errors, relative(before.Fit.SecondMoment(row.Loss, row.FullGradNormSq)))
 			boundedErrors = append(boundedErrors, relative(row.FullGradNormSq+past.Moment-past.FullGradNormSq))
+			lastErrors = append(lastErrors, relative(row.FullGradNormSq+rows[k-1].Moment-rows[k-1].FullGradNormSq))
 			if row.Moment <= point.Bound {
 				t.Coverage += 1 / judged
 			}
 		}
 		before = point
 	}
-	t.Bias, t.Residual, t.Error, t.BoundedError = stat.Mean(residuals, nil), medianSize(residuals), medianSize(errors), medianSize(boundedErrors)
+	t.Bias, t.Residual, t.Error = stat.Mean(residuals, nil), medianSize(residuals), medianSize(errors)
+	t.BoundedError = min(medianSize(boundedErrors), medianSize(lastErrors))
 	t.Outcome = Failed
 	if t.Error <= errorTolerance && math.Abs(t.Bias) <= biasTolerance {
 		t.Outcome = Held

@@ -20,7 +20,7 @@ type recorder struct {
 	rolling es.Rolling
 }
 
-// window is the number of measurements in a fit: a third of the run, as the first phase is.
+// window is the number of measurements after which predictions are judged: a third of the run, as the first phase is.
 func window(measurements int) int { return max(leastMeasurements/2, measurements/3) }
 
 func (r *recorder) observe(ctx context.Context, m run.Moment) error {
@@ -52,7 +52,6 @@ func (r *recorder) begin(m run.Moment) (err error) {
 	if r.meter, err = newMeter(m.Task); err != nil {
 		return err
 	}
-	r.rolling.Window = window(r.design.Measurements)
 	earlier, err := readMeasurements(m.LogPath)
 	for _, row := range earlier {
 		r.rolling.Add(row)
@@ -68,17 +67,11 @@ func loggedFit(point es.Point, row es.Row, batchSize int) (logged runlog.Fit) {
 		// So few measurements fit any constants.
 		return logged
 	}
-	bounded := func(x float64) chain.Value {
-		if x == es.Unbounded {
-			return chain.Value{}
-		}
-		return chain.Known(x)
-	}
 	best, low, high := point.Fit.Best, point.Fit.Low, point.Fit.High
-	logged.A, logged.ALow, logged.AHigh = chain.Known(best.A), chain.Known(low.A), bounded(high.A)
-	logged.B, logged.BLow, logged.BHigh = chain.Known(best.B), chain.Known(low.B), bounded(high.B)
-	logged.C, logged.CLow, logged.CHigh = chain.Known(best.C), chain.Known(low.C), bounded(high.C)
-	logged.FStar, logged.Regime = chain.Known(point.Fit.FStar), point.Regime
+	logged.A, logged.ALow, logged.AHigh = chain.Known(best.A), chain.Known(low.A), es.Limit(high.A)
+	logged.B, logged.BLow, logged.BHigh = chain.Known(best.B), chain.Known(low.B), es.Limit(high.B)
+	logged.C, logged.CLow, logged.CHigh = chain.Known(best.C), chain.Known(low.C), es.Limit(high.C)
+	logged.FStar, logged.Regime, logged.Shares = chain.Known(point.Fit.FStar), point.Regime, point.Shares.ByRegime()
 	logged.FittedSecondMoment, logged.Envelope = chain.Known(point.Fitted), chain.Known(point.Bound)
 	return logged
 }

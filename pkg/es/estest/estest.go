@@ -82,7 +82,7 @@ func (b Batch) Gradients(x []float64) (loss float64, mean []float64, each [][]fl
 	mean, each = make([]float64, len(x)), make([][]float64, len(b))
 	values := make([]float64, len(b)*len(x))
 	for i, sample := range b {
-		residual := dot(x, sample) - sample[len(x)]
+		residual := Dot(x, sample) - sample[len(x)]
 		loss += residual * residual / (2 * size)
 		each[i] = values[i*len(x) : (i+1)*len(x)]
 		for j := range x {
@@ -98,11 +98,11 @@ func (b Batch) Gradients(x []float64) (loss float64, mean []float64, each [][]fl
 func (p *Problem) Observe(size int, measure chain.Measure) (o chain.Observation, grad []float64) {
 	batch := p.Draw(size)
 	loss, grad, each := batch.Gradients(p.X)
-	o = chain.Observation{Loss: loss, BatchSize: size, GradNormSq: dot(grad, grad)}
+	o = chain.Observation{Loss: loss, BatchSize: size, GradNormSq: Dot(grad, grad)}
 	if measure.Has(chain.MeasureNoise) {
 		var sum float64
 		for _, g := range each {
-			sum += dot(g, g)
+			sum += Dot(g, g)
 		}
 		o.Parts, o.PartNormSq = size, chain.Known(sum/float64(size))
 	}
@@ -111,13 +111,18 @@ func (p *Problem) Observe(size int, measure chain.Measure) (o chain.Observation,
 	}
 	if measure.Has(chain.MeasureProbe) && p.previousX != nil {
 		_, before, _ := batch.Gradients(p.previousX)
-		update, change := minus(p.X, p.previousX), minus(before, p.previousGrad)
-		o.Probe = chain.Probe{
-			Curvature: dot(minus(grad, before), update), StepNormSq: dot(update, update),
-			Cross: chain.Known(dot(before, p.previousGrad)), DifferenceSq: chain.Known(dot(change, change)),
-		}
+		o.Probe = Probe(p.previousX, p.X, p.previousGrad, before, grad)
 	}
 	return o, grad
+}
+
+// Probe compares a batch's gradients before and after the update from one point to another, which oldGrad made.
+func Probe(from, to, oldGrad, before, after []float64) chain.Probe {
+	update, change := minus(to, from), minus(before, oldGrad)
+	return chain.Probe{
+		Curvature: Dot(minus(after, before), update), StepNormSq: Dot(update, update),
+		Cross: chain.Known(Dot(before, oldGrad)), DifferenceSq: chain.Known(Dot(change, change)),
+	}
 }
 
 // Update takes a step of SGD.
@@ -128,7 +133,8 @@ func (p *Problem) Update(stepSize float64, grad []float64) {
 	}
 }
 
-func dot(a, b []float64) (sum float64) {
+// Dot is the inner product.
+func Dot(a, b []float64) (sum float64) {
 	for i, x := range a {
 		sum += x * b[i]
 	}
