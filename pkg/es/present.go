@@ -80,6 +80,20 @@ type evidence struct {
 
 // fitPresent fits noise ≈ 2Aδ + (B−1)·G + C to rows in the order of time, as it is after the last.
 func (s *solver) fitPresent(rows []entry, now present) Estimate {
+	e := s.weighEvidence(rows, now)
+	sum := e.FStar + e.Gap.Low + e.Gap.Best + e.Gap.High + e.Drift
+	for _, share := range e.Shares {
+		sum += share.Low + share.Best + share.High
+	}
+	if !chain.IsFinite(sum+e.Best.SecondMoment(1, 1)+e.Low.SecondMoment(1, 1)) || math.IsNaN(e.High.SecondMoment(1, 1)) {
+		// Numbers hundreds of orders apart have overflowed.
+		e = Estimate{Fit: firstGuess([]Row{now.Row}, now.Loss)}
+		e.Best.B, e.Low.B = 1, 1
+	}
+	return e
+}
+
+func (s *solver) weighEvidence(rows []entry, now present) Estimate {
 	e := evidence{reference: now.Loss, least: 1.0 / sharpened}
 	if now.fStar != nil {
 		e.reference = *now.fStar
