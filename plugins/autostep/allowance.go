@@ -15,7 +15,7 @@ const (
 	preconditionedShare, measuredShare = 0.48, 0.68
 
 	// L along the step is far below the largest curvature, so only this share of the step of best descent is safe.
-	descentFactor = 0.3
+	descentFactor = 0.5
 
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
 	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2

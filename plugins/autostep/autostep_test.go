@@ -81,7 +81,7 @@ func TestTheAllowanceFollowsTheEvidence(t *testing.T) {
 		"Adam":                        {run{distance: 100, given: gap(1, 0), optimizer: adam}, 0.48 * 6},
 		"momentum":                    {run{distance: 100, given: gap(1, 0), optimizer: chain.Optimizer{Momentum: 0.9}}, 6.0 / 10},
 		"a measured gain":             {run{distance: 100, given: gap(1, 0), optimizer: chain.Optimizer{SteadyGain: 3}}, 6.0 / 3},
-		"the floor G/L":               {run{distance: 100, given: descent(0.075)}, 0.3 * 2 / 0.075},
+		"the floor G/L":               {run{distance: 100, given: descent(0.125)}, 0.5 * 2 / 0.125},
 		"weights that have not moved": {run{}, 1.1 * start(10000)},
 		"those in a short run":        {run{length: 350}, 1.1 * start(700)},
 		"those with proof":            {run{length: 350, given: gap(100, 0)}, 2.2 * start(350)},
@@ -156,7 +156,7 @@ func TestWarmUpAndDecayCountSamples(t *testing.T) {
 		warmUp, decay float64
 		overruns      int
 	}{
-		{1000, 0, 0.02, 1, 0}, {1000, 25, 0.54, 1, 0}, {1000, 599, 1, 1, 0}, {1000, 899, 1, 101.0 / 400, 0}, {1000, 1101, 1, 0.02, 1},
+		{1000, 0, 0.01, 1, 0}, {1000, 49, 0.51, 1, 0}, {1000, 599, 1, 1, 0}, {1000, 899, 1, 101.0 / 400, 0}, {1000, 1101, 1, 0.02, 1},
 		{1e6, 199, 201.0 / 400, 1, 0}, {1e6, 399, 1, 1, 0},
 		{0, 0, 1.0 / 15, 1, 0}, {0, 1199, 1, 1 / math.Sqrt(1+1199.0/400), 0}, {0, 7001, 1, 0.25, 0},
 	} {

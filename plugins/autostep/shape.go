@@ -9,7 +9,7 @@ import (
 
 const (
 	// Of a run of known length, the step rises over the first warmUpShare and falls linearly over the last decayShare.
-	warmUpShare = 0.05
+	warmUpShare = 0.1
 	decayShare  = 0.4
 	// The rise takes at most longestWarmUp steps, as a generous length is often cut short by early stopping.
 	longestWarmUp = 400

@@ -18,6 +18,8 @@ const (
 	// The weights are a share of the way from the average to that point. It falls as 1/√(1 + k/shareSteps), from
 	// firstShare to lastShare, so that they hold less of the noise.
 	firstShare, lastShare, shareSteps = 0.25, 0.05, 400
+	// The average lags, which is a warm-up in itself, so that of a run of known length goes haste times as fast.
+	haste = 2
 	// They are put on the average for the last landingShare of the run, at most longestLanding updates, in which running
 	// statistics catch up with them. Those updates take landedShare of their step.
 	landingShare, longestLanding, landedShare = 0.02, 50, 0.05
@@ -48,6 +50,7 @@ func (p *Plugin) average(in *chain.Input, out *chain.Output) (factor float64) {
 			return landedShare * factor
 		}
 		out.Outlook.Wait = left-1 <= landing
+		factor *= min(haste, 1/in.Signals.Number(signals.WarmUp).Or(1))
 	}
 	fade := recency / (samples/size + recency)
 	out.Average = chain.Average{Push: min(1, (1/share-1)*fade), Fade: fade}

@@ -1,5 +1,6 @@
 import contextlib
 import json
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +18,9 @@ OPTIMIZERS = {
     "adamw": lambda params: torch.optim.AdamW(params, lr=0.01),
     "rmsprop": lambda params: torch.optim.RMSprop(params, lr=0.003),
 }
+
+
+PLAIN = Path(__file__).parent / "testdata" / "no-average.yaml"
 
 
 def pair(params):

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import batch, flat, logged_steps, near, one_step, smooth, train
+from support import PLAIN, batch, flat, logged_steps, near, one_step, smooth, train
 from test_growth_and_resume import through_a_file
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -76,7 +76,7 @@ def test_an_ordinary_step_reads_only_what_the_step_before_has_sent(wire, monkeyp
 @pytest.mark.parametrize("mode", ["auto", "guard"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_log_has_the_rates_that_were_applied(tmp_path, name, mode):
-    model, opt = start(name, mode=mode, total_steps=150, log=tmp_path / "run.jsonl")
+    model, opt = start(name, mode=mode, total_steps=150, config=PLAIN, log=tmp_path / "run.jsonl")
     schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.99)
     for k in range(150):
         train(model, opt, [k])
@@ -103,7 +103,7 @@ def test_monitor_mode_is_bit_for_bit_and_waits_on_request(wire):
 
 
 def test_an_outlier_shrinks_its_own_step(wire):
-    model, opt = start("sgd")
+    model, opt = start("sgd", config=PLAIN)
     train_up_to_a_plan(model, opt, wire)
     plan, before = wire.replies[-1]["plan"], flat(model.parameters())
     after = train(model, opt, [0], loss_fn=lambda out, y: 10 * mse_loss(out, y))
@@ -119,7 +119,7 @@ def test_a_bad_gradient_reaches_neither_the_weights_nor_the_state(wire, name, fa
         states = (value for state in opt.state.values() for value in state.values() if value is not None)
         return flat([*model.parameters(), *states])
 
-    model, opt = start(name)
+    model, opt = start(name, config=PLAIN)
     train_up_to_a_plan(model, opt, wire)
     before, (twin, plain) = everything(model, opt), copy.deepcopy((model, opt.wrapped))
     for group, share in zip(plain.param_groups, [0.5, 1] if name == "adamw" else [1], strict=True):

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from support import EVERYTHING, OPTIMIZERS, batch, flat, gradient, near, smooth, stateful, train, tuned
+from support import PLAIN, EVERYTHING, OPTIMIZERS, batch, flat, gradient, near, smooth, stateful, train, tuned
 from torch.nn.functional import mse_loss
 from torch.optim import SGD
 
@@ -42,7 +42,7 @@ def test_the_loss_multiplied_by_a_thousand(wire):
 
 def test_accumulation_goes_from_two_to_four(wire):
     model = smooth()
-    opt = tuned(model, batch_size=4)
+    opt = tuned(model, batch_size=4, config=PLAIN)
     before, g = train(model, opt, 5, 8, parts=2), gradient(model, *batch(5))
     assert train(model, opt, [5], parts=4).tolist() == near(before - opt.step_size * g)
     assert opt.step_size > 0 and [line["batch_size"] for line in wire.lines[-2:]] == [8, 16]

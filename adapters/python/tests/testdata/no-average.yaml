@@ -1,0 +1,2 @@
+settings:
+  stepsize: {no_average: true}
