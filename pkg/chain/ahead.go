@@ -143,7 +143,7 @@ func (c *Chain) lookAhead() {
 
 func (c *Chain) nextPlan() Plan {
 	o, d, next := &c.in.Observation, &c.in.Decision, c.draft.Plan
-	isOrdinary := !d.Skip && !d.Stop && d.Measure&^measuredAfter == 0 && d.BatchSize == c.draft.batchSize && !(d.Keep && o.Late)
+	isOrdinary := !d.Skip && !d.Stop && d.Measure&^measuredAfter == 0 && d.BatchSize == c.draft.batchSize && (!d.Keep || !o.Late)
 	if !isOrdinary || c.draft.wait || c.in.Step+1 < firstSteps || o.Optimizer.TrialStep > 0 || d.StepSize == 0 {
 		return Plan{}
 	}

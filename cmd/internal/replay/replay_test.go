@@ -223,3 +223,20 @@ func BenchmarkMillionSteps(b *testing.B) {
 		}
 	})
 }
+
+func TestARunThatRanAheadIsReproduced(t *testing.T) {
+	var log strings.Builder
+	c := must(recipe.New(recipe.Options{Logger: new(zerolog.New(&log))}))
+	simulation := conformance.Simulation{Budget: 8 * 300, Distort: func(step int, o *chain.Observation) {
+		if o.Late = true; step%50 == 49 {
+			o.Loss = math.NaN()
+		}
+	}}
+	for range 300 {
+		must(simulation.Step(c))
+	}
+	summary := must(replay.Run(strings.NewReader(log.String()), replay.Options{}))
+	if late := strings.Count(log.String(), `"late":true`); late < 100 || summary.Differing != 0 {
+		t.Errorf("%d steps were late, and the replay says:\n%s", late, printed(summary))
+	}
+}
