@@ -34,8 +34,8 @@ type curve struct {
 	Negative bool `json:"negative,omitzero"`
 }
 
-// clock is how far a run has come. Path is the sum of its step sizes, which is the better measure if it is known: a loss
-// that levels off because the step decays has not reached its floor.
+// clock is how far a run has come. Path is the sum of its step sizes, which is the measure once the step has decayed: a
+// loss that levels off for that reason has not reached its floor.
 type clock struct {
 	Samples float64 `json:"t"`
 	Path    float64 `json:"path"`
@@ -57,6 +57,8 @@ const (
 	misshape = 0.05
 	// No stretch counts as earlier than earliest of the run, where the steepest shape would overflow.
 	earliest = 0.01
+	// The step has decayed when it is under decayed of its largest.
+	decayed = 0.6
 )
 
 // add takes a loss. If it isExact, it has no batch's error.
@@ -98,17 +100,37 @@ func (c *curve) most(loss float64) float64 {
 	return loss
 }
 
+// isDecayed reports whether the step is well under what it has been.
+func (c *curve) isDecayed() bool {
+	pace := func(i int) float64 {
+		later, earlier := &c.Stretches[i], &c.Stretches[i+1]
+		return (later.Path - earlier.Path) / (later.Samples - earlier.Samples)
+	}
+	for i := 1; i < curveStretches-1 && c.Stretches[curveStretches-1].Path > 0; i++ {
+		if pace(0) < decayed*pace(i) {
+			return true
+		}
+	}
+	return false
+}
+
 // gap is f − f* at the recent loss, from the curve's shape alone.
 func (c *curve) gap(loss float64, fStar *float64) Range {
 	if fStar != nil {
 		return Exactly(max(0, loss-*fStar))
 	}
-	end, isKnown := c.extrapolate()
+	isDecayed := c.isDecayed()
+	end, isKnown := c.extrapolate(isDecayed)
 	if !isKnown {
 		return Range{High: largest}
 	}
 	// A loss that falls by orders comes within the error of f*, while the curve's height is still about right.
 	gap, chance, choice := max(loss-end.level, end.height), normal90*math.Sqrt(end.variance), normal90*math.Sqrt(end.spread)
+	if fall := max(0, c.Stretches[curveStretches-1].Loss-loss); isDecayed && gap > fall {
+		// Even 1/√t has no more left than it has lost since t/4. A decay seems to promise more, as it speeds up the fall.
+		share := fall / gap
+		gap, choice, end.height = share*gap, share*choice, share*end.height
+	}
 	// A slower part of the loss may still be hidden under the one that is seen to fall.
 	r := Range{Best: gap, High: gap + math.Hypot(chance, max(choice, end.height))}
 	if gap > chance {
@@ -121,7 +143,7 @@ func (c *curve) gap(loss float64, fStar *float64) Range {
 // extrapolate fits f* + δ·shape(t) for power laws and exponentials of many rates, and weighs each by its likelihood, and
 // the slow ones more. The slowest falls as 1/√t, SGD's own worst case, so a loss that shows no sign of levelling off is
 // credited with about what it would gain in a run four times as long.
-func (c *curve) extrapolate() (mean end, isKnown bool) {
+func (c *curve) extrapolate(byPath bool) (mean end, isKnown bool) {
 	var times, logTimes, losses, weights [curveStretches]float64
 	n, lowest, unit := 0, c.Stretches[0].Loss, 0.0
 	for ; n < curveStretches && c.Stretches[n].Count > 0; n++ {
@@ -132,7 +154,7 @@ func (c *curve) extrapolate() (mean end, isKnown bool) {
 	}
 	for i, s := range c.Stretches[:n] {
 		times[i], losses[i] = s.Samples/c.Stretches[0].Samples, s.Loss-lowest
-		if c.Stretches[n-1].Path > 0 {
+		if byPath {
 			times[i] = max(s.Path/c.Stretches[0].Path, earliest)
 		}
 		logTimes[i], weights[i] = math.Log(times[i]), math.Hypot(math.Sqrt(s.Variance/s.Count), misshape*losses[i])

@@ -32,6 +32,8 @@ type problem struct {
 	// fall is the number of e-folds by which the loss along the steepest direction falls in a run at a fixed step.
 	// If it is 0 the step is automatic.
 	fall float64
+	// isCosine has the step fall from twice that size to 0.
+	isCosine bool
 }
 
 // source is what a loop reports of the noise.

@@ -30,7 +30,11 @@ func follow(t *testing.T, p problem, from source, seed uint64) (named, truth []s
 	for step := range steps {
 		terms := run.terms()
 		o := run.observe(step, from, p.fall == 0 && c.Measure().Has(chain.MeasureProbe))
-		o.OwnStepSize, o.Budget = chain.Known(p.fall/2/steps), int64(steps*p.batch)
+		rate := p.fall / 2 / steps
+		if p.isCosine {
+			rate *= 1 + math.Cos(math.Pi*float64(step)/steps)
+		}
+		o.OwnStepSize, o.Budget = chain.Known(rate), int64(steps*p.batch)
 		d, err := c.Step(&o)
 		if err != nil || c.Err() != nil {
 			t.Fatal(err, c.Err())
@@ -69,6 +73,7 @@ var (
 		{width: 50, batch: 32, decay: 0.25, fall: 100},
 		{width: 3, batch: 128, decay: 1, fall: 40, offset: -50},
 	}
+	cosine    = []problem{{width: 20, batch: 16, decay: 0.5, fall: 40, isCosine: true}, {width: 10, batch: 8, fall: 15, offset: 3, isCosine: true}}
 	automatic = []problem{{width: 30, batch: 16, decay: 2}, {width: 60, batch: 8, decay: 1.5, offset: 2}}
 )
 
@@ -113,6 +118,18 @@ func TestTheTermThatHoldsTheNoiseIsNamed(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			for from, mostWrong := range map[source]float64{perSample: 0.02, microBatches: 0.02, probes: 0.05} {
 				if shares := score(t, c.kinds, c.sizes, from); shares["right"] < 0.9 || shares["wrong"] > mostWrong {
+					t.Fail()
+				}
+			}
+		})
+	}
+}
+
+func TestALossThatLevelsOffAsItsStepDecaysIsNoBaseline(t *testing.T) {
+	for name, kind := range map[string]noise{"suboptimality": {inputs: true}, "geometry": {dropout: 2}, "baseline": {inputs: true, labels: 20}} {
+		t.Run(name, func(t *testing.T) {
+			for _, from := range []source{perSample, microBatches, probes} {
+				if score(t, []noise{kind}, cosine, from)["right"] < 0.9 {
 					t.Fail()
 				}
 			}

@@ -134,7 +134,7 @@ func (s *steps) result() (*Result, error) {
 		return nil, errors.New("the log has no noise samples: the loop must answer probes, or report per-sample or per-part norms")
 	}
 	r := &s.latest
-	r.FStarSource, r.BatchSize, r.Rows, r.Method = sourceOf(s.refit.FStar, "the run's own: estimated from its loss curve, unless it was set"), s.size, s.count, methodInstrumented
+	r.FStarSource, r.BatchSize, r.Rows, r.Method = sourceOf(s.refit.FStar, "as the run estimated it, or was told"), s.size, s.count, methodInstrumented
 	loose := 0
 	for _, share := range r.shares {
 		if share.High-share.Low > 0.5 {

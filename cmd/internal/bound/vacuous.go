@@ -45,6 +45,6 @@ func (r *Run) judge(t *theory.Tally, start float64) {
 	case isVacuous(r.Observed):
 		r.Vacuous = "The last two are vacuous: " + reasonCap
 	case isVacuous(r.APriori):
-		r.Vacuous = "The last is vacuous: " + reasonGrowth
+		r.Vacuous = "The one a priori is vacuous: " + reasonGrowth
 	}
 }
