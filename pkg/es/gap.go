@@ -18,8 +18,10 @@ const normal90 = 1.645
 // Error is the standard error that the interval amounts to.
 func (r Range) Error() float64 { return (r.High - r.Low) / (2 * normal90) }
 
-func (r Range) within(low, high float64) Range {
-	return Range{Best: max(low, min(high, r.Best)), Low: max(low, min(high, r.Low)), High: max(low, min(high, r.High))}
+// upTo keeps all of r between 0 and most.
+func (r Range) upTo(most float64) Range {
+	clamp := func(x float64) float64 { return max(0, min(most, x)) }
+	return Range{Best: clamp(r.Best), Low: clamp(r.Low), High: clamp(r.High)}
 }
 
 // curve keeps the last three quarters of the loss curve, and extrapolates it to f*.
@@ -58,7 +60,7 @@ const (
 	// No stretch counts as earlier than earliest of the run, where the steepest shape would overflow.
 	earliest = 0.01
 	// The step has decayed when it is under decayed of its largest.
-	decayed = 0.6
+	decayed = 0.75
 )
 
 // add takes a loss. If it isExact, it has no batch's error.
@@ -137,7 +139,7 @@ func (c *curve) gap(loss float64, fStar *float64) Range {
 		// The shapes differ by factors, and none takes away a fall that is beyond chance.
 		r.Low = (gap - chance) * math.Exp(-choice/gap)
 	}
-	return r.within(0, largest)
+	return r.upTo(largest)
 }
 
 // extrapolate fits f* + δ·shape(t) for power laws and exponentials of many rates, and weighs each by its likelihood, and

@@ -43,6 +43,8 @@ const (
 	// A row covers 1/rowDivisor of the steps so far, until it reaches its share of the memory. So the start, where most
 	// changes, is kept in detail.
 	rowDivisor = 10
+	// Batches can be compared if their sizes change E‖g‖² by under likeBatches, as counts of tokens do.
+	likeBatches = 0.2
 	// The fit is made anew each time the run has grown by 1/fitDivisor, and at least every fitSteps.
 	fitDivisor, fitSteps = 16, 50
 )
@@ -54,7 +56,9 @@ func (o *Online) Add(in *chain.Input, options Options) bool {
 	if batch := EffectiveBatch(observed); batch != l.Batch {
 		factor := l.resize(batch)
 		o.Slope.rescale(factor)
-		o.Growth, before = cmp.Or(o.Growth, 1)*factor, 0
+		if o.Growth = cmp.Or(o.Growth, 1) * factor; math.Abs(factor-1) > likeBatches {
+			before = 0
+		}
 	}
 	o.Slope.add(observed.Loss, observed.GradNormSq, before, l.signal())
 	isFirst := !l.isKnown()

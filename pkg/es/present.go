@@ -101,7 +101,7 @@ func (s *solver) weighEvidence(rows []entry, now present) Estimate {
 	if !(now.Moment > max(silent*now.FullGradNormSq, 1/largest)) {
 		none := Constants{B: 1}
 		if now.fStar == nil {
-			now.gap = now.gap.within(0, now.mostGap)
+			now.gap = now.gap.upTo(now.mostGap)
 		}
 		return Estimate{Fit: Fit{Best: none, Low: none, High: none, FStar: now.Loss - now.gap.Best, Drift: 1}, Gap: now.gap}
 	}
@@ -134,7 +134,7 @@ func (s *solver) weighEvidence(rows []entry, now present) Estimate {
 		if c := fit.Best; c.A > 0 {
 			now.mostGap = min(now.mostGap, (c.C+c.B*now.FullGradNormSq)/(2*c.A))
 		}
-		now.gap = now.gap.within(0, now.mostGap)
+		now.gap = now.gap.upTo(now.mostGap)
 		fit = fit.lowered(now.gap)
 	}
 	fit.Best.B, fit.Low.B, fit.High.B = fit.Best.B+1, fit.Low.B+1, fit.High.B+1

@@ -22,7 +22,7 @@ func (f Fit) Shares(gap Range, fullGradNormSq float64) (shares Shares) {
 		return shares
 	}
 	for j := range shares {
-		shares[j] = Range{Best: best[j] / total, Low: low[j] / total, High: high[j] / total}.within(0, 1)
+		shares[j] = Range{Best: best[j] / total, Low: low[j] / total, High: high[j] / total}.upTo(1)
 	}
 	// The shares add up to 1, so each is limited by the others too.
 	for j, own := range shares {
@@ -35,7 +35,7 @@ func (f Fit) Shares(gap Range, fullGradNormSq float64) (shares Shares) {
 
 // gapTerm is 2Aδ, with the doubts about both.
 func (f Fit) gapTerm(gap Range) Range {
-	gap = gap.within(0, largest)
+	gap = gap.upTo(largest)
 	best := f.Best.A * gap.Best
 	low := 0.0
 	if best > 0 {

@@ -48,7 +48,8 @@ func TestTheKnownAnswerGoesFromSuboptimalityToBaselineWithoutFlicker(t *testing.
 			})
 			// An f* that is estimated can take the change back once.
 			want := []string{signals.RegimeSuboptimality, signals.RegimeBaseline}
-			if !(slices.Equal(named, want) && changes <= 3 || fStar == nil && slices.Equal(named, slices.Repeat(want, 2)) && changes == 4) {
+			isDirect, isRepeated := slices.Equal(named, want) && changes <= 3, slices.Equal(named, slices.Repeat(want, 2)) && changes == 4
+			if !isDirect && (fStar != nil || !isRepeated) {
 				t.Errorf("seed %d, f* given %v: %v in %d changes", seed, fStar != nil, named, changes)
 			}
 		}

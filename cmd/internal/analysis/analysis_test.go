@@ -79,15 +79,15 @@ func earlier(log string) string {
 
 func TestTheLogTheFitTheReportAndTheBoundAgree(t *testing.T) {
 	log := knownLog(t, estest.New(3), 0)
-	lastStep := func(log string) (last struct {
+	var want struct {
 		A, C   float64
 		Regime string
-	}) { for line := range strings.Lines(log) {
-		if strings.Contains(line, `"event":"step"`) && json.Unmarshal([]byte(line), &last) != nil {
+	}
+	for line := range strings.Lines(log) {
+		if strings.Contains(line, `"event":"step"`) && json.Unmarshal([]byte(line), &want) != nil {
 			t.Fatal(line)
 		}
-	}; return last }
-	want := lastStep(log)
+	}
 	short := `{"event":"step","step":2001,"loss":0.1,"step_size":0,"batch_size":2,"observation":{"loss":0.1,"batch_size":2,"grad_norm_sq":0.3}}` + "\n"
 	for name, text := range map[string]string{"today's": log, "an earlier release's": earlier(log), "one that ends in a short batch": earlier(log) + short} {
 		r := read(t, text, nil)

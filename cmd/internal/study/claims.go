@@ -148,7 +148,7 @@ func track(rows []es.Row, window int) Tracking {
 			}
 			past := pooled(rows[k-window : k])
 			residuals = append(residuals, relative(point.Fitted))
-			errors = append(errors, relative(before.Fit.SecondMoment(row.Loss, row.FullGradNormSq)))
+			errors = append(errors, relative(before.SecondMoment(row.Loss, row.FullGradNormSq)))
 			boundedErrors = append(boundedErrors, relative(row.FullGradNormSq+past.Moment-past.FullGradNormSq))
 			lastErrors = append(lastErrors, relative(row.FullGradNormSq+rows[k-1].Moment-rows[k-1].FullGradNormSq))
 			if row.Moment <= point.Bound {

@@ -67,11 +67,11 @@ func loggedFit(point es.Point, row es.Row, batchSize int) (logged runlog.Fit) {
 		// So few measurements fit any constants.
 		return logged
 	}
-	best, low, high := point.Fit.Best, point.Fit.Low, point.Fit.High
+	best, low, high := point.Best, point.Low, point.High
 	logged.A, logged.ALow, logged.AHigh = chain.Known(best.A), chain.Known(low.A), es.Limit(high.A)
 	logged.B, logged.BLow, logged.BHigh = chain.Known(best.B), chain.Known(low.B), es.Limit(high.B)
 	logged.C, logged.CLow, logged.CHigh = chain.Known(best.C), chain.Known(low.C), es.Limit(high.C)
-	logged.FStar, logged.Regime, logged.Shares = chain.Known(point.Fit.FStar), point.Regime, point.Shares.ByRegime()
+	logged.FStar, logged.Regime, logged.Shares = chain.Known(point.FStar), point.Regime, point.Shares.ByRegime()
 	logged.FittedSecondMoment, logged.Envelope = chain.Known(point.Fitted), chain.Known(point.Bound)
 	return logged
 }
