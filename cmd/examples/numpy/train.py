@@ -1,4 +1,4 @@
-"""Logistic regression in NumPy, tuned through `estune pipe` with probes and batch growth.
+"""Logistic regression in NumPy, tuned through `estune pipe` with probes, averaging and batch growth.
 
 Usage: python train.py [path of estune]
 """
@@ -39,7 +39,7 @@ with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, te
             sys.exit(reply["error"])
         return reply
 
-    start = previous = weights = np.zeros(20)
+    start = previous = weights = lead = np.zeros(20)
     reply = ask({"command": "status"})  # It says what the first step should measure.
     while reply["samples"] < STEPS * FIRST_BATCH and not reply.get("stop"):
         batch = random.integers(len(features), size=reply.get("next_batch_size", FIRST_BATCH))
@@ -53,13 +53,16 @@ with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, te
             "sample_grad_norm_sq": np.mean(np.sum(grads**2, axis=1)),
             "distance_sq": np.sum((weights - start) ** 2),
             "weight_norm_sq": weights @ weights,
+            "can_average": True,
         }
         if "probe" in reply["measure"]:  # This batch again, at the weights before the last update.
             step, grad_before = weights - previous, sample_grads(previous, x, y).mean(axis=0)
             line["probe"] = {"curvature": (grad - grad_before) @ step, "step_norm_sq": step @ step}
         reply = ask(line)
         if not reply.get("skip"):
-            previous, weights = weights, weights - reply["step_size"] * grad
+            update, average = -reply["step_size"] * grad, reply.get("average", {"push": 0, "fade": 1})
+            previous, weights = weights, weights + average["push"] * lead + update
+            lead = (1 - average["fade"]) * (lead + update)
 
 print(f"updates {reply['step']}, last batch {reply['batch_size']}, L {reply['L']:.3f}")
 print(f"loss {mean_loss(weights, features, labels):.4f}, true weights' loss {mean_loss(truth, features, labels):.4f}")

@@ -62,7 +62,7 @@ func draw(rng *rand.Rand, truth []float64, n int) []sample {
 
 func train(next func(n int) []sample, logTo io.Writer) ([]float64, error) {
 	logger := zerolog.New(logTo)
-	tuner, err := loop.New(loop.Options[float64]{BatchSize: 16, Budget: 50_000, Chain: recipe.Options{Logger: &logger}})
+	tuner, err := loop.New(loop.Options[float64]{BatchSize: 16, Budget: 50_000, Averages: true, Chain: recipe.Options{Logger: &logger}})
 	if err != nil {
 		return nil, err
 	}
@@ -95,6 +95,9 @@ func train(next func(n int) []sample, logTo io.Writer) ([]float64, error) {
 		}
 		for j, g := range mean {
 			weights[j] -= decision.StepSize * g
+		}
+		if err := tuner.Average(weights); err != nil {
+			return nil, err
 		}
 	}
 	return weights, tuner.Chain().Err()
