@@ -64,7 +64,9 @@ func (a *Accumulator) Add(part pass.Result, earlier Comparison) {
 	u, set, size := &a.Pending, part.Set, part.Draw.Size
 	if u.Probing = earlier.Probed != nil; u.Parts == 0 {
 		u.FirstSize = size
-		set.Put(weights.Gradient, part.Gradients)
+		if !part.IsPlanned {
+			set.Put(weights.Gradient, part.Gradients)
+		}
 		if u.Probing {
 			set.Put(weights.Probed, earlier.Probed)
 		}

@@ -6,6 +6,7 @@ package device
 
 import (
 	"fmt"
+	"sync/atomic"
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/compute/dtypes"
@@ -142,9 +143,13 @@ func Free(values ...*tensors.Tensor) {
 // Scalar reads a tensor of one number.
 func Scalar(t *tensors.Tensor) float64 { return shapes.ConvertTo[float64](t.Value()) }
 
+// Reads counts the calls of Read, for tests.
+var Reads atomic.Int64
+
 // Read moves a tensor of float32 or float64 to the host.
 func Read(t *tensors.Tensor) []float64 {
 	defer Free(t)
+	Reads.Add(1)
 	if t.DType() == dtypes.Float64 {
 		return tensors.MustCopyFlatData[float64](t)
 	}

@@ -22,12 +22,13 @@ import (
 const outputMark = "estune output"
 
 // Layout describes one of the train.Trainer's graphs. Its outputs are a few sums, the gradients of the Set, and what it
-// measures of the Samples.
+// measures of the Samples. A graph that IsPlanned has made the update too, and has only the sums.
 type Layout struct {
-	Set     *weights.Set
-	Samples Samples
-	Limits  Limits
-	Hooks   update.Hooks
+	Set       *weights.Set
+	Samples   Samples
+	Limits    Limits
+	Hooks     update.Hooks
+	IsPlanned bool
 }
 
 func (r *Runner) modelGraph(scope *model.Scope, spec any, inputs []*graph.Node) []*graph.Node {
@@ -36,8 +37,8 @@ func (r *Runner) modelGraph(scope *model.Scope, spec any, inputs []*graph.Node) 
 		return r.program.Model(scope, r.program.DrawOf(spec).Spec, inputs)
 	}
 	b := r.current
-	if chosen.samples.Variance {
-		inputs, b.factors = inputs[:len(inputs)-1], inputs[len(inputs)-1]
+	if chosen.samples.Variance || chosen.planned.Ready != nil {
+		inputs, b.added = inputs[:len(inputs)-1], inputs[len(inputs)-1]
 	}
 	b.inputs, b.labels = inputs, nil
 	return r.program.Model(scope, chosen.spec, inputs)
@@ -75,8 +76,13 @@ func (r standIn) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Nod
 		optimizer.TraceNaNInGradients(scope, w.Variable, gradients[i])
 	}
 	sums := []*graph.Node{loss, ownRate}
-	if !device.IsGo(g.Backend()) {
+	planned := r.current.variant.planned
+	if layout.IsPlanned = r.optimizer.CanFollow(planned, layout.Set); layout.IsPlanned || !device.IsGo(g.Backend()) {
 		sums = append(sums, r.gradientSums(layout.Set, gradients)...)
+	}
+	if layout.IsPlanned {
+		r.optimizer.Follow(planned, r.current.added, layout.Set, layout.Hooks, gradients, loss, sums[2])
+		gradients = nil
 	}
 	for _, output := range slices.Concat([]*graph.Node{device.Pack(sums...)}, gradients, ofSamples) {
 		graph.Identity(output).SetLogged(outputMark)

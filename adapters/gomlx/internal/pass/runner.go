@@ -1,4 +1,5 @@
-// Package pass takes a batch through gomlx's own trainer, whose graph computes the gradient and leaves the weights alone.
+// Package pass takes a batch through gomlx's own trainer, whose graph computes the gradient. It leaves the weights alone,
+// unless it is given a plan.
 package pass
 
 import (
@@ -82,6 +83,7 @@ type Runner struct {
 type variant struct {
 	spec    any
 	samples Samples
+	planned update.Planned
 }
 
 // executor is one of the train.Trainer's, for training.
@@ -95,9 +97,9 @@ type batch struct {
 	draw    Draw
 	rows    int
 	variant variant
-	// inputs, labels and factors are its nodes, if a graph is being built.
+	// inputs and labels are its nodes, if a graph is being built. The input that was added holds a variance's factors, or a plan.
 	inputs, labels []*graph.Node
-	factors        *graph.Node
+	added          *graph.Node
 	// layout and outputs come from the graph that has run.
 	layout   Layout
 	outputs  []*tensors.Tensor
@@ -145,6 +147,14 @@ func (r *Runner) Begin(given train.Batch, asked chain.Measure) (_ train.Batch, e
 		return given, true, given.Finalize()
 	}
 	return b.Batch, false, nil
+}
+
+// Plan returns the batch again, for a pass that makes the update too. Nothing may have been asked of it.
+func (r *Runner) Plan(plan chain.Plan, ready *weights.Set) train.Batch {
+	b := r.current
+	b.variant.planned = update.Planned{Ready: ready, IsAveraged: plan.Average.IsSet()}
+	b.Spec, b.Inputs = b.variant, append(slices.Clip(b.Inputs), update.PlanInput(plan))
+	return b.Batch
 }
 
 // count finds the batch's rows, which are its size unless its Draw gives one.
@@ -243,10 +253,12 @@ func (r *Runner) result() Result {
 	}
 	set := b.layout.Set
 	sums, outputs := device.Read(b.outputs[0]), b.outputs[1:]
-	result := Result{Layout: b.layout, Draw: b.draw, Gradients: outputs[:len(set.Weights):len(set.Weights)]}
-	b.readSamples(&result, outputs[len(set.Weights):])
-	b.outputs = nil
-	if device.IsGo(r.device.Backend) {
+	result := Result{Layout: b.layout, Draw: b.draw}
+	if b.outputs = nil; !result.IsPlanned {
+		result.Gradients = outputs[:len(set.Weights):len(set.Weights)]
+		b.readSamples(&result, outputs[len(set.Weights):])
+	}
+	if !result.IsPlanned && device.IsGo(r.device.Backend) {
 		// Here a call costs little, and inside the pass these sums would raise ResNet-18's peak memory by a fifth.
 		args := device.Lend(result.Gradients...)
 		sums = append(sums, device.Read(r.device.Run("summing", set, args, func(_ *graph.Graph, gradients []*graph.Node) []*graph.Node {
@@ -259,6 +271,7 @@ func (r *Runner) result() Result {
 
 func (r *Runner) emptyResult() Result {
 	result := Result{Layout: r.latest, Draw: r.current.draw, Empty: true}
+	result.IsPlanned = false
 	if result.Samples = (Samples{Noise: r.current.variant.samples.Noise}); result.Set != nil {
 		result.Gradients = result.Set.Zeros()
 	}

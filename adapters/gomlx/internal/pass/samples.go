@@ -16,8 +16,8 @@ import (
 const (
 	// maxSampleValues bounds the per-sample gradients that one graph may form in full: 1 GB of float32.
 	maxSampleValues = 1 << 28
-	// variantsPerSpec counts the values that Samples takes for one data set.
-	variantsPerSpec = 4
+	// variantsPerSpec counts the values that Samples takes for one data set, and the plans with and without an average.
+	variantsPerSpec = 6
 )
 
 // Samples is what a graph measures of the single samples.
@@ -50,7 +50,7 @@ func (b *batch) askOfSamples(asked chain.Measure, limits Limits) {
 		}
 		b.Inputs = append(slices.Clip(b.Inputs), tensors.FromFlatDataAndDimensions(factors, len(factors)))
 	}
-	b.variant = variant{b.draw.Spec, wanted}
+	b.variant = variant{spec: b.draw.Spec, samples: wanted}
 	b.Spec = b.variant
 }
 
@@ -76,7 +76,7 @@ func (b *batch) gradientsGraph(layout *Layout, loss *graph.Node, entryByEntry bo
 	for k := range values {
 		gradients = append(gradients, split.Gradient(k))
 		if wanted.Variance {
-			ofSamples = append(ofSamples, split.Squares(k, b.factors, detail))
+			ofSamples = append(ofSamples, split.Squares(k, b.added, detail))
 		} else if wanted.Noise {
 			ofSamples = append(ofSamples, split.SecondMoment(k, b.draw.Size, detail))
 		}

@@ -6,6 +6,8 @@
 //	chain       decides
 //	history     earlier weights are kept, or put back
 //	update      the program's optimizer runs at the decided rate
+//
+// A planned step is shorter: its pass makes the update, and the chain hears of it afterwards.
 package pipeline
 
 import (
@@ -51,6 +53,8 @@ type Pipeline struct {
 	// Decision is the latest, and Decided says that the latest batch led to it.
 	Decision chain.Decision
 	Decided  bool
+	// PlansFrom is the length, in batches, from which a run follows the chain's plans.
+	PlansFrom int64
 	// Err ends all training: the Pipeline was built wrongly, or a step failed halfway.
 	Err error
 
@@ -71,7 +75,7 @@ func New(c Config) *Pipeline {
 	on := &device.Device{Backend: c.Backend, Store: c.Store}
 	p := &Pipeline{Chain: c.Chain, Pace: Pace{Sizes: c.Sizes}, device: on, index: weights.NewIndex(on), history: history.History{Device: on}}
 	p.Err = p.try(func() {
-		if device.IsGo(c.Backend) {
+		if p.PlansFrom = plansFrom(c.Backend); device.IsGo(c.Backend) {
 			private.KeepArena(c.Backend)
 		}
 		p.optimizer = update.New(on, c.Optimizer, c.Form)
@@ -123,6 +127,9 @@ func (p *Pipeline) Begin(batch train.Batch) (_ train.Batch, empty bool, err erro
 	}
 	if batch, empty, err = p.runner.Begin(batch, asked); err != nil {
 		return batch, false, err
+	}
+	if plan, ok := p.plan(); ok && !empty {
+		batch = p.runner.Plan(plan, p.history.Origin.Set)
 	}
 	p.Decided = false
 	return batch, empty, p.try(func() {
@@ -222,7 +229,7 @@ func (p *Pipeline) observe(u *accumulate.Update) chain.Observation {
 	u.Probing = u.Probing && p.history.Previous.Set != nil
 	o := measure.Meter{Device: p.device, Optimizer: p.optimizer}.Observe(u, p.Chain.Measure(), p.history.Origin.Set)
 	o.Budget, o.FixedBatch, o.CanGoBack = p.Pace.budget(), p.Pace.FixedBatch, p.history.CanGoBack()
-	o.CanAverage = p.optimizer.CanAverage(u.Weights.Set)
+	o.CanAverage, o.Late = p.optimizer.CanAverage(u.Weights.Set), u.Last.IsPlanned
 	u.Weights.Discard(weights.Probed, weights.Squares)
 	return o
 }
@@ -253,6 +260,9 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 		set.Discard(weights.Gradient)
 		return
 	}
+	if p.optimizer.SetRate(d.StepSize, o.OwnStepSize.Or(0)); o.Late {
+		return
+	}
 	p.history.DropPrevious()
 	var args []any
 	if gradients := set.Take(weights.Gradient); d.Measure.Has(chain.MeasureProbe) {
@@ -267,7 +277,6 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 		p.history.DropLead()
 	}
 	p.optimizer.Apply(set, u.Last.Hooks, args, d, o.Loss)
-	p.optimizer.SetRate(d.StepSize, o.OwnStepSize.Or(0))
 }
 
 // zeroMetrics restarts the metrics. gomlx's own reset leaves a moving average at NaN.

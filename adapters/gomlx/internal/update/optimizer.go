@@ -155,27 +155,39 @@ func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, d *cha
 		// Only such an optimizer may read the loss.
 		args = append(args, shapes.CastAsDType(loss, o.lossDType))
 	}
-	o.device.Run(name, kind{set, hooks.key}, args, func(g *graph.Graph, args []*graph.Node) []*graph.Node {
-		stepVar := optimizer.GetGlobalStepVar(o.device.Store)
-		programRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
-		rateVar.SetNodeValue(args[len(set.Weights)])
-		// The optimizer will count this step, which has been counted already.
-		stepVar.SetNodeValue(graph.MaxScalar(graph.AddScalar(globalStep, -1), 0))
-		if loss := graph.ConvertDType(args[len(args)-1], o.lossDType); isAveraged {
-			averageGraph(set, args[len(args)-2], args[len(args)-1], func() { o.stepGraph(o.direct, set, args, loss) })
-		} else {
-			o.stepGraph(o.Interface, set, args, loss)
+	o.device.Run(name, kind{set, hooks.key}, args, func(_ *graph.Graph, args []*graph.Node) []*graph.Node {
+		s := step{rate: args[len(set.Weights)], loss: graph.ConvertDType(args[len(args)-1], o.lossDType)}
+		if isAveraged {
+			s.push, s.fade = args[len(args)-2], args[len(args)-1]
 		}
-		stepVar.SetNodeValue(globalStep)
-		if o.hooksSetRate[kind{set, hooks.key}] {
-			// They are the program's own schedule.
-			rateVar.SetNodeValue(programRate)
-		} else {
-			defer rateVar.SetNodeValue(programRate)
-		}
-		hooks.run(g)
+		o.updateGraph(set, hooks, args, s)
 		return nil
 	})
+}
+
+// step holds the scalars of one update. It has a push and a fade if it is averaged.
+type step struct{ rate, loss, push, fade *graph.Node }
+
+// updateGraph runs the optimizer and then the hooks, at a global step that has been counted already.
+func (o *Optimizer) updateGraph(set *weights.Set, hooks Hooks, gradients []*graph.Node, s step) {
+	g, rateVar, stepVar := s.rate.Graph(), o.device.Store.GetVariable(ratePath), optimizer.GetGlobalStepVar(o.device.Store)
+	programRate, globalStep := rateVar.NodeValue(g), stepVar.NodeValue(g)
+	rateVar.SetNodeValue(device.As(s.rate, programRate))
+	// The optimizer will count it again.
+	stepVar.SetNodeValue(graph.MaxScalar(graph.AddScalar(globalStep, -1), 0))
+	if s.push != nil {
+		averageGraph(set, s.push, s.fade, func() { o.stepGraph(o.direct, set, gradients, s.loss) })
+	} else {
+		o.stepGraph(o.Interface, set, gradients, s.loss)
+	}
+	stepVar.SetNodeValue(globalStep)
+	if o.hooksSetRate[kind{set, hooks.key}] {
+		// They are the program's own schedule.
+		rateVar.SetNodeValue(programRate)
+	} else {
+		defer rateVar.SetNodeValue(programRate)
+	}
+	hooks.run(g)
 }
 
 // stepGraph hands the optimizer a loss that has the given value and gradients. Plain gomlx calls UpdateGraph too: not

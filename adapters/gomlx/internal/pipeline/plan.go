@@ -1,0 +1,33 @@
+package pipeline
+
+import (
+	"math"
+
+	"github.com/gomlx/compute"
+
+	"github.com/estune/estune/adapters/gomlx/internal/device"
+	"github.com/estune/estune/pkg/chain"
+)
+
+// plansFrom is the length of a run, in batches, that repays compiling the model a second time, with its update. On the go
+// backend none does: a call costs little, and undoing a skipped update is one more pass over the weights.
+func plansFrom(backend compute.Backend) int64 {
+	if device.IsGo(backend) {
+		return math.MaxInt64
+	}
+	return 2000
+}
+
+// plan is the chain's plan, if the coming pass can carry it out. It depends only on what is saved, so a resumed run
+// follows the same plans.
+//
+// A gomlx call returns when the device has finished. So the step is reported at once, which costs no wait, and no step is
+// ever left open.
+func (p *Pipeline) plan() (chain.Plan, bool) {
+	plan, ok := p.Chain.Plan()
+	h := &p.history
+	isAlone := p.accumulator.Pending.Parts == 0 && p.partsWanted() == 1
+	isReady := h.Origin.Set != nil && (plan.Average.IsSet() && h.Lead.Set == h.Origin.Set || !plan.Average.IsSet() && h.Lead.Set == nil)
+	isLong := max(p.Pace.budget(), p.Pace.Seen)/int64(max(1, p.Pace.LargestPart)) >= p.PlansFrom
+	return plan, ok && p.Chain.Measure() == 0 && isAlone && isReady && isLong
+}
