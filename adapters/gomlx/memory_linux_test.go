@@ -1,8 +1,10 @@
 package gomlx_test
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -10,8 +12,10 @@ import (
 	"github.com/gomlx/gomlx/ml/layers"
 	"github.com/gomlx/gomlx/ml/model"
 
+	estune "github.com/estune/estune/adapters/gomlx"
 	chosen "github.com/estune/estune/adapters/gomlx/backend"
 	"github.com/estune/estune/adapters/gomlx/models"
+	"github.com/estune/estune/adapters/recipe"
 )
 
 func TestMemoryIsFlatWhenActivationsFillSeveralArenaChunks(t *testing.T) {
@@ -36,35 +40,59 @@ func TestMemoryIsFlatWhenActivationsFillSeveralArenaChunks(t *testing.T) {
 	}
 }
 
-// BenchmarkMemory takes the peak resident memory of ResNet-18 in a process each, without and with the default chain,
-// which probes on these first steps. "copies" is the difference in copies of the weights.
+// BenchmarkMemory trains a model that is nearly all weights, in a process for each mode, over first steps that are
+// probed. Its figures are in copies of the weights. "held" is the most that the adapter keeps on the device between steps, and
+// "kept" its copy for recovery, which is on the host. "peak" is the peak resident memory over plain gomlx's, less "kept".
 func BenchmarkMemory(b *testing.B) {
-	const sideVariable, weightsMB = "ESTUNE_MEMORY_SIDE", 11.22e6 * 4 / 1e6
-	w := workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 4}
+	const sideVariable = "ESTUNE_MEMORY_SIDE"
 	if side := os.Getenv(sideVariable); side != "" {
-		on, err := chosen.Open()
-		check(b, err)
-		trainer, batches := stepper(w.plain(on)), pictures(b, w.batch)
-		if side == "tuned" {
-			trainer = w.tuned(on, nil)
-		}
-		for i := range w.steps {
-			timeStep(b, trainer, batches(i))
-		}
+		trainForMemory(b, side)
 		return
 	}
-	peak := func(side string) float64 {
+	measure := func(side string) (peak, held, kept float64) {
 		child := exec.CommandContext(b.Context(), os.Args[0], "-test.run=^$", "-test.bench=^BenchmarkMemory$", "-test.benchtime=1x")
-		child.Env = append(os.Environ(), sideVariable+"="+side)
-		if output, err := child.CombinedOutput(); err != nil {
+		// Garbage would count, and hide the copies.
+		child.Env = append(os.Environ(), sideVariable+"="+side, "GOGC=5")
+		output, err := child.CombinedOutput()
+		_, figures, _ := strings.Cut(string(output), "copies:")
+		if _, unread := fmt.Sscan(figures, &peak, &held, &kept); err != nil || unread != nil {
 			b.Fatalf("%v: %s", err, output)
 		}
-		return float64(child.ProcessState.SysUsage().(*syscall.Rusage).Maxrss) * 1024 / 1e6
+		return peak, held, kept
 	}
-	plain, tuned := peak("plain"), peak("tuned")
-	b.ReportMetric(plain, "plain-MB")
-	b.ReportMetric(tuned, "tuned-MB")
-	b.ReportMetric((tuned-plain)/weightsMB, "copies")
-	b.ReportMetric((tuned-2*weightsMB)/plain, "ratio-less-two-copies")
+	plain, _, _ := measure("plain")
+	b.ReportMetric(plain, "plain-peak")
+	for _, mode := range []recipe.Mode{recipe.Auto, recipe.Guard, recipe.Monitor} {
+		peak, held, kept := measure(string(mode))
+		b.ReportMetric(held, string(mode)+"-held")
+		b.ReportMetric(kept, string(mode)+"-kept")
+		b.ReportMetric(peak-plain-kept, string(mode)+"-peak")
+	}
 	b.ReportMetric(0, "ns/op")
+}
+
+func trainForMemory(b *testing.B, side string) {
+	w := workload{"mlp", "momentum", models.MLP(10, 2048, 2048, 2048, 2048, 2048, 2048), 8, 6}
+	on, err := chosen.Open()
+	check(b, err)
+	plain, batches := w.plain(on), pictures(b, w.batch)
+	trainer, store := stepper(plain), plain.Store()
+	if side != "plain" {
+		tuned := w.tuned(on, estune.Options{Recipe: recipe.Options{Mode: recipe.Mode(side)}})
+		trainer, store = tuned, tuned.Store()
+	}
+	copiesIn := func(scope string) (copies float64) {
+		for v := range store.Scope(scope).IterVariables() {
+			copies += float64(v.Shape().Size()) / float64(models.Parameters(store))
+		}
+		return copies
+	}
+	var held float64
+	for i := range w.steps {
+		timeStep(b, trainer, batches(i))
+		held = max(held, copiesIn("/estune")-copiesIn("/estune/good"))
+	}
+	var usage syscall.Rusage
+	check(b, syscall.Getrusage(syscall.RUSAGE_SELF, &usage))
+	fmt.Println("copies:", float64(usage.Maxrss)*1024/4/float64(models.Parameters(store)), held, copiesIn("/estune/good"))
 }

@@ -87,25 +87,28 @@ func (w workload) plain(on compute.Backend) *train.Trainer {
 }
 
 // tuned holds the batch fixed, as growth would save it updates.
-func (w workload) tuned(on compute.Backend, c *chain.Chain) *estune.Trainer {
-	return estune.NewTrainer(on, models.NewStore(1), w.model, loss.SparseCategoricalCrossEntropyLogits, tunedOptimizer(w.optimizer), nil, nil,
-		estune.Options{Chain: c, Budget: int64(w.steps * w.batch), FixedBatch: true})
+func (w workload) tuned(on compute.Backend, options estune.Options) *estune.Trainer {
+	options.Budget, options.FixedBatch = int64(w.steps*w.batch), true
+	return estune.NewTrainer(on, models.NewStore(1), w.model, loss.SparseCategoricalCrossEntropyLogits, tunedOptimizer(w.optimizer), nil, nil, options)
 }
 
 // race takes turns between plain gomlx and the chain, on the same batches. Each figure is a ratio to plain gomlx: "run"
-// over the whole run with probes and compiling, and "step" and "probe" over the steps without and with a probe.
+// over the whole run with probes and compiling, "probe" over the steps with a probe, "measured" over those with another
+// measurement, and "step" over the rest.
 func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
 	on, err := chosen.Open()
 	check(b, err)
 	defer on.Finalize()
 	batches := pictures(b, w.batch)
-	var plain, plainSteady, whole, unprobed, probed clock
+	var plain, plainSteady, whole, ordinary, measured, probed clock
 	for b.Loop() {
-		base, tuned := w.plain(on), w.tuned(on, newChain())
+		base, tuned := w.plain(on), w.tuned(on, estune.Options{Chain: newChain()})
 		for i := range w.steps {
-			kind := &unprobed
-			if tuned.Chain().Measure().Has(chain.MeasureProbe) {
+			kind := &ordinary
+			if asked := tuned.Chain().Measure(); asked.Has(chain.MeasureProbe) {
 				kind = &probed
+			} else if asked != 0 {
+				kind = &measured
 			}
 			var times [2]clock
 			for turn := range times {
@@ -122,7 +125,7 @@ func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
 	}
 	b.ReportMetric(plainSteady.wall.Seconds()*1e3/float64(plainSteady.steps), "plain-ms")
 	b.ReportMetric(100*float64(probed.steps)/float64(whole.steps), "%probed")
-	for name, pair := range map[string][2]clock{"run": {whole, plain}, "step": {unprobed, plainSteady}, "probe": {probed, plainSteady}} {
+	for name, pair := range map[string][2]clock{"run": {whole, plain}, "step": {ordinary, plainSteady}, "measured": {measured, plainSteady}, "probe": {probed, plainSteady}} {
 		if pair[0].steps > 0 {
 			wall, cpu := pair[0].over(pair[1])
 			b.ReportMetric(wall, name)
@@ -137,7 +140,6 @@ func defaultChain() *chain.Chain { return nil }
 // BenchmarkOverhead times the default chain on small models, over whole runs.
 func BenchmarkOverhead(b *testing.B) {
 	for _, w := range []workload{
-		{"mlp", "sgd", models.MLP(10, 256), 128, 2000},
 		{"mlp", "momentum", models.MLP(10, 256), 128, 2000},
 		{"mlp", "adamw", models.MLP(10, 256), 128, 2000},
 		{"cnn", "adamw", models.CNN(10, 8), 64, 2000},
@@ -146,9 +148,15 @@ func BenchmarkOverhead(b *testing.B) {
 	}
 }
 
-// BenchmarkNarrow times a whole run of ResNet-18 at a quarter of its width.
+// BenchmarkNarrow times the shortest runs that should cost next to nothing: 1,000 steps of a little over 10 ms. The ResNet
+// has many small tensors, and the MLP few passes over large ones.
 func BenchmarkNarrow(b *testing.B) {
-	workload{"resnet18", "momentum", models.ResNet18(100, 16), 32, 4000}.race(b, defaultChain)
+	for _, w := range []workload{
+		{"resnet18", "momentum", models.ResNet18(100, 8), 16, 1000},
+		{"mlp", "adamw", models.MLP(10, 512, 512), 256, 1000},
+	} {
+		b.Run(w.String(), func(b *testing.B) { w.race(b, defaultChain) })
+	}
 }
 
 // BenchmarkWhole times the 40 epochs of ResNet-18 that need a GPU.

@@ -65,7 +65,7 @@ func TestAPlannedStepIsOneCallAndOneRead(t *testing.T) {
 func TestAPlannedUpdateIsTheOneThatIsReported(t *testing.T) {
 	const size, above = 0.02, 1000
 	options, seen := recorded(t, shrinking(size, above))
-	trainer := newTrainer(linear, sgd(), options).FollowPlans()
+	trainer := newTrainer(linear, sgd().WithDecay(false), options).FollowPlans()
 	want, lead, shrunk := start(), make([]float64, features), 0
 	for i := range uint64(30) {
 		r := draw(i, 16)
@@ -193,7 +193,7 @@ func TestPlansWaitForNewWeightsAndEndWithAccumulation(t *testing.T) {
 	}
 	got, seen := trained(true)
 	want, _ := trained(false)
-	if wantNearVariables(t, got.Store(), want.Store(), 1e-12); seen.lateSteps() != 19 || seen.seen[15].Late {
+	if wantNearVariables(t, got.Store(), want.Store(), 1e-12, "/metrics"); seen.lateSteps() != 19 || seen.seen[15].Late {
 		t.Errorf("%d steps were planned, want those from 10 to 29 but the new task's first", seen.lateSteps())
 	}
 }

@@ -150,7 +150,7 @@ func TestSaveAndRestoreForOwnCheckpoints(t *testing.T) {
 	resumed := newTrainer(network, adam(), growingOptions())
 	check(t, resumed.Restore(data))
 	wantError(t, resumed.Restore(data[:len(data)/2]), "damaged or cut off")
-	wantError(t, resumed.Restore([]byte(`{"format": 3}`)), "format 3")
+	wantError(t, resumed.Restore([]byte(`{"format": 4}`)), "format 4")
 	for v := range stopped.Store().IterVariables() {
 		value, err := v.MustValue().LocalClone()
 		check(t, err)

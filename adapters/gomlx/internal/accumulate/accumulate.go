@@ -13,7 +13,7 @@ import (
 
 // Comparison is what a batch gave at earlier weights, as far as it was tried there.
 type Comparison struct {
-	// Probed are its gradients at the weights before the last update.
+	// Probed are its gradients at the weights before the last update, as the slot Probed holds them.
 	Probed   []*tensors.Tensor
 	KeptLoss chain.Value
 }
@@ -160,13 +160,13 @@ func (a *Accumulator) Take() *Update {
 }
 
 // Claim finds the tensors of a restored update. It is false, and drops the update, if the checkpoint has left them out.
-func (a *Accumulator) Claim(index *weights.Index) bool {
+func (a *Accumulator) Claim(index *weights.Index, hasPrevious bool) bool {
 	u, probed := &a.Pending, a.Pending.Weights
 	if u.Parts > 0 && !index.Claim(&u.Weights, weights.Gradient, weights.Squares) {
 		*u = Update{}
 		return false
 	}
-	u.Probing = u.Probing && index.Claim(&probed, weights.Probed)
+	u.Probing = u.Probing && hasPrevious && index.Claim(&probed, weights.Probed)
 	return true
 }
 

@@ -34,15 +34,15 @@ type History struct {
 // Meet copies each weight before its first update.
 func (h *History) Meet(set *weights.Set) {
 	if first := set.Where(func(w *weights.Weight) bool { return !w.Has(weights.Origin) }); first != nil {
-		first.CopyTo(weights.Origin)
+		first.CopyTo(weights.Origin, first.Values())
 		h.Origin.Set = first.Union(h.Origin.Set)
 	}
 }
 
-// KeepPrevious copies the weights before an update, and takes over their gradients.
+// KeepPrevious copies the weights before an update, and their gradients.
 func (h *History) KeepPrevious(set *weights.Set, gradients []*tensors.Tensor) {
-	set.Put(weights.PreviousGradient, gradients)
-	set.CopyTo(weights.Previous)
+	set.CopyTo(weights.PreviousGradient, gradients)
+	set.CopyTo(weights.Previous, set.Values())
 	h.Previous.Set = set
 }
 

@@ -142,17 +142,19 @@ func (m Meter) sumsGraph(g *graph.Graph, w *weights.Weight, want wanted, add fun
 	x, grad, dot := device.Precise(w.NodeValue(g)), w.Node(weights.Gradient, g), device.Dot
 	// Gradients are measured over the preconditioner, and distances times it.
 	over := func(v *graph.Node) *graph.Node { return v }
-	times := over
+	times, thinOver, thinTimes := over, over, over
 	add(gradNormSq, dot(grad, grad))
 	if want.metric {
 		p := m.Optimizer.Preconditioner(w, grad)
 		over = func(v *graph.Node) *graph.Node { return graph.Div(v, p) }
 		times = func(v *graph.Node) *graph.Node { return graph.Mul(v, p) }
+		thinOver = func(v *graph.Node) *graph.Node { return graph.Div(v, w.Thin(p)) }
+		thinTimes = func(v *graph.Node) *graph.Node { return graph.Mul(v, w.Thin(p)) }
 		add(metricGradNormSq, dot(grad, over(grad)))
 	}
 	if want.distance {
-		moved := graph.Sub(x, w.Node(weights.Origin, g))
-		add(distanceSq, dot(moved, times(moved)))
+		moved := graph.Sub(w.Thin(x), w.Node(weights.Origin, g))
+		add(distanceSq, w.Whole(dot(moved, thinTimes(moved))))
 	}
 	if want.weights {
 		add(weightNormSq, dot(x, times(x)))
@@ -161,11 +163,12 @@ func (m Meter) sumsGraph(g *graph.Graph, w *weights.Weight, want wanted, add fun
 		add(squaresSum, device.Total(over(w.Node(weights.Squares, g))))
 	}
 	if want.probe {
-		step, earlier, last := graph.Sub(x, w.Node(weights.Previous, g)), w.Node(weights.Probed, g), w.Node(weights.PreviousGradient, g)
+		step, last := w.Step(g), w.Node(weights.PreviousGradient, g)
+		earlier, alongStep := w.Probed(grad)
 		difference := graph.Sub(last, earlier)
-		add(curvature, dot(graph.Sub(grad, earlier), step))
+		add(curvature, alongStep)
 		add(stepNormSq, dot(step, times(step)))
-		add(cross, dot(last, over(earlier)))
-		add(differenceSq, dot(difference, over(difference)))
+		add(cross, w.Whole(dot(last, thinOver(earlier))))
+		add(differenceSq, w.Whole(dot(difference, thinOver(difference))))
 	}
 }

@@ -149,6 +149,9 @@ func (p *Pipeline) compare(asked chain.Measure) (c accumulate.Comparison) {
 				device.Free(result.Gradients...)
 			}
 		})
+		if c.Probed != nil {
+			c.Probed = p.history.Previous.ReduceProbed(c.Probed)
+		}
 	}
 	if asked.Has(chain.MeasureKeptLoss) && p.history.Kept != nil {
 		p.history.AtKept(func() {
@@ -264,19 +267,16 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 		return
 	}
 	p.history.DropPrevious()
-	var args []any
-	if gradients := set.Take(weights.Gradient); d.Measure.Has(chain.MeasureProbe) {
+	gradients := set.Take(weights.Gradient)
+	if d.Measure.Has(chain.MeasureProbe) {
 		p.history.KeepPrevious(set, gradients)
-		args = device.Lend(gradients...)
-	} else {
-		args = p.device.Donate(nil, gradients...)
 	}
 	if d.Average.IsSet() {
 		p.history.StartLead(set)
 	} else {
 		p.history.DropLead()
 	}
-	p.optimizer.Apply(set, u.Last.Hooks, args, d, o.Loss)
+	p.optimizer.Apply(set, u.Last.Hooks, gradients, d, o.Loss)
 }
 
 // zeroMetrics restarts the metrics. gomlx's own reset leaves a moving average at NaN.

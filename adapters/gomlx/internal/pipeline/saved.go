@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	format = 2
+	format = 3
 	// stateParam is the store's parameter that takes the state into gomlx's checkpoints.
 	stateParam = device.Scope + "/state"
 	// unsaved starts its value if the state could not be saved. An error would leave gomlx's checkpoint half written, and
@@ -106,7 +106,7 @@ func (p *Pipeline) adoptCheckpoint() {
 	}
 	p.index.Forget()
 	p.history.Claim(p.index)
-	if !p.accumulator.Claim(p.index) {
+	if !p.accumulator.Claim(p.index, p.history.Previous.Set != nil) {
 		p.Chain.Note(chain.EventUnavailable, "the checkpoint lacks the gradients that were being accumulated, so their batches are left out")
 	}
 	if p.unclaimed == 1 {

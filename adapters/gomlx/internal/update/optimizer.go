@@ -9,6 +9,7 @@ import (
 	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/gomlx/core/graph"
+	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/optimizer"
@@ -143,10 +144,10 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 	return nil
 }
 
-// Apply makes a prepared update. The gradients are tensors, or donated buffers.
-func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []any, d *chain.Decision, loss float64) {
+// Apply makes a prepared update. It takes over the gradients.
+func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Tensor, d *chain.Decision, loss float64) {
 	rateVar := o.device.Store.GetVariable(ratePath)
-	args, name := append(slices.Clip(gradients), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
+	args, name := append(o.device.Donate(nil, gradients...), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
 	isAveraged := d.Average.IsSet()
 	if isAveraged {
 		args, name = append(args, shapes.CastAsDType(d.Average.Push, rateVar.DType()), shapes.CastAsDType(d.Average.Fade, rateVar.DType())), "averaging"

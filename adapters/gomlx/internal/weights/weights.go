@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/compute/support/xslices"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
@@ -19,14 +20,15 @@ type Slot int
 
 // Package history fills the first four slots, and package accumulate the others.
 const (
-	// Origin is the weight at its first step.
+	// Origin is the Thin weight at its first step.
 	Origin Slot = iota
-	// Previous and PreviousGradient are the weight and its gradient before the last update, if a probe is to follow.
+	// Previous and PreviousGradient are the weight and its Thin gradient before the last update, if a probe is to follow.
 	Previous
 	PreviousGradient
 	// Lead is that of chain.Average.
 	Lead
-	// Gradient gathers the coming update's gradient, and Probed that of the same samples at the previous weights.
+	// Gradient gathers the coming update's gradient, and Probed that of the same samples at the previous weights,
+	// after ReduceProbed.
 	Gradient
 	Probed
 	// Squares holds the samples' squared gradients: entry by entry under Adam, which gathers those of an update's parts
@@ -93,13 +95,23 @@ func (s *Set) Take(from ...Slot) (values []*tensors.Tensor) {
 // Discard empties slots.
 func (s *Set) Discard(from ...Slot) { s.index.device.Recycle(s.Take(from...)) }
 
-// CopyTo fills a slot with the weights.
-func (s *Set) CopyTo(slot Slot) {
-	variables := make([]*model.Variable, len(s.Weights))
-	for i, w := range s.Weights {
-		variables[i] = w.Variable
-	}
-	s.Put(slot, s.index.device.Copy(s, variables))
+// Values are the weights' own tensors.
+func (s *Set) Values() []*tensors.Tensor {
+	return xslices.Map(s.Weights, func(w *Weight) *tensors.Tensor { return w.MustValue() })
+}
+
+// CopyTo fills a slot with copies of a tensor for each weight, which are thin unless the slot is Previous.
+func (s *Set) CopyTo(slot Slot, values []*tensors.Tensor) {
+	isWhole := slot == Previous || !slices.ContainsFunc(s.Weights, (*Weight).IsLarge)
+	s.Put(slot, s.index.device.Run("copying", [2]any{s, isWhole}, device.Lend(values...), func(_ *graph.Graph, values []*graph.Node) (copies []*graph.Node) {
+		for i, x := range values {
+			if !isWhole {
+				x = s.Weights[i].Thin(x)
+			}
+			copies = append(copies, graph.Identity(x))
+		}
+		return copies
+	}))
 }
 
 // Zeros makes a tensor of zeros for each weight.
@@ -204,7 +216,7 @@ func (x *Index) Claim(saved *Saved, filled ...Slot) bool {
 		return false
 	}
 	for _, w := range set.Weights {
-		if slices.ContainsFunc(filled, func(s Slot) bool { return s != Squares && !w.Slots[s].Shape().Equal(w.Shape()) }) {
+		if slices.ContainsFunc(filled, func(s Slot) bool { return !w.fits(s) }) {
 			return false
 		}
 	}
@@ -213,6 +225,35 @@ func (x *Index) Claim(saved *Saved, filled ...Slot) bool {
 			w.filled[s] = true
 		}
 	}
+	for _, s := range filled {
+		set.thinReleased(s)
+	}
 	saved.Set = set
 	return true
+}
+
+// fits reports whether a checkpoint has filled the slot.
+func (w *Weight) fits(s Slot) bool {
+	switch shape, thin := w.Slots[s].Shape(), w.ThinShape(); {
+	case s == Squares || shape.Equal(w.Shape()):
+		return true
+	case s == Probed:
+		return w.IsLarge() && shape.Size() == thin.Size()+1
+	default:
+		return (s == Origin || s == PreviousGradient) && shape.Equal(thin)
+	}
+}
+
+// thinReleased migrates a slot that was saved whole, as formats 1 and 2 did.
+func (s *Set) thinReleased(slot Slot) {
+	whole := s.Where(func(w *Weight) bool { return w.IsLarge() && w.Slots[slot].Shape().Equal(w.Shape()) })
+	switch {
+	case whole == nil:
+	case slot == Probed:
+		whole.Put(slot, whole.ReduceProbed(whole.Take(slot)))
+	case slot == Origin || slot == PreviousGradient:
+		values := whole.Take(slot)
+		whole.CopyTo(slot, values)
+		device.Free(values...)
+	}
 }
