@@ -110,7 +110,19 @@ func TestAPlannedStepThatIsSkippedChangesNothing(t *testing.T) {
 	}
 }
 
-func TestPlannedStepsInMonitorModeChangeNoBit(t *testing.T) {
+func TestAChainThatOnlyWatchesFollowsNoPlan(t *testing.T) {
+	options, seen := watchedIn(recipe.Monitor, 60)
+	if run(t, newTrainer(linear, sgd().WithLearningRate(0.05), options).FollowPlans(), stream{}, 60); seen.lateSteps() > 0 {
+		t.Errorf("%d steps were planned", seen.lateSteps())
+	}
+}
+
+func TestPlannedStepsAtTheOwnRateAreThoseOfGomlx(t *testing.T) {
+	loose := plugin{chain.Spec{Name: "loose", Role: chain.Limit}, func(_ *chain.Input, out *chain.Output) { out.StepSize = chain.Known(1) }}
+	tolerance := 0.0
+	if backend.String() != "go" {
+		tolerance = 1e-5
+	}
 	scheduled := func(scope *model.Scope, x *graph.Node) *graph.Node {
 		cosineschedule.New(scope, x.Graph(), x.DType()).PeriodSteps(50).LearningRate(0.02).Done()
 		return graph.Add(network(scope.In("network"), x), mixed(scope, x))
@@ -119,19 +131,21 @@ func TestPlannedStepsInMonitorModeChangeNoBit(t *testing.T) {
 	all["polyak"] = func() optimizer.Interface { return polyak{sgd().WithLearningRate(0.05)} }
 	for name, opt := range all {
 		t.Run(name, func(t *testing.T) {
-			options, seen := watchedIn(recipe.Monitor, 90)
+			options, seen := recorded(t, loose)
 			plain := train.NewTrainer(backend, newStore(), scheduled, loss.MeanSquaredError, opt(), nil, nil)
 			watched := newTrainer(scheduled, opt(), options).FollowPlans()
 			for trainer, steps := range map[*train.Trainer]stepper{plain: plain, watched.Trainer: watched} {
-				for i := range uint64(90) {
-					if i == 70 {
+				for i := range uint64(30) {
+					if i == 20 {
 						freeze(trainer, "/hidden", true)
 					}
 					_, err := steps.TrainStep(draw(i, 16).batch())
 					check(t, err)
 				}
 			}
-			if wantSameVariables(t, watched.Store(), plain.Store(), "/metrics"); seen.lateSteps() < 20 {
+			// A measured optimizer follows no plan while some of its weights are frozen.
+			planned := map[bool]int{false: 20, true: 9}[seen.seen[0].Optimizer.Measured]
+			if wantNearVariables(t, watched.Store(), plain.Store(), tolerance, "/metrics"); seen.lateSteps() != planned {
 				t.Errorf("only %d steps were planned", seen.lateSteps())
 			}
 		})

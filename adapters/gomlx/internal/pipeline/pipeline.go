@@ -75,7 +75,8 @@ func New(c Config) *Pipeline {
 	on := &device.Device{Backend: c.Backend, Store: c.Store}
 	p := &Pipeline{Chain: c.Chain, Pace: Pace{Sizes: c.Sizes}, device: on, index: weights.NewIndex(on), history: history.History{Device: on}}
 	p.Err = p.try(func() {
-		if p.PlansFrom = plansFrom(c.Backend); device.IsGo(c.Backend) {
+		p.PlansFrom = plansFrom(c.Backend)
+		if device.IsGo(c.Backend) {
 			private.KeepArena(c.Backend)
 		}
 		p.optimizer = update.New(on, c.Optimizer, c.Form)

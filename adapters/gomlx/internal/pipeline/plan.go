@@ -9,13 +9,13 @@ import (
 	"github.com/estune/estune/pkg/chain"
 )
 
-// plansFrom is the length of a run, in batches, that repays compiling the model a second time, with its update. On the go
-// backend none does: a call costs little, and undoing a skipped update is one more pass over the weights.
+// plansFrom is the length of a run, in batches, that repays compiling the model a second time, with its update. For
+// ResNet-18 on a GPU that takes 10 s, and the other calls of a step 2 ms. On a CPU they cost too little.
 func plansFrom(backend compute.Backend) int64 {
-	if device.IsGo(backend) {
+	if device.IsGo(backend) || backend.HasSharedBuffers() {
 		return math.MaxInt64
 	}
-	return 2000
+	return 5000
 }
 
 // plan is the chain's plan, if the coming pass can carry it out. It depends only on what is saved, so a resumed run
@@ -29,5 +29,7 @@ func (p *Pipeline) plan() (chain.Plan, bool) {
 	isAlone := p.accumulator.Pending.Parts == 0 && p.partsWanted() == 1
 	isReady := h.Origin.Set != nil && (plan.Average.IsSet() && h.Lead.Set == h.Origin.Set || !plan.Average.IsSet() && h.Lead.Set == nil)
 	isLong := max(p.Pace.budget(), p.Pace.Seen)/int64(max(1, p.Pace.LargestPart)) >= p.PlansFrom
-	return plan, ok && p.Chain.Measure() == 0 && isAlone && isReady && isLong
+	// XLA rounds a planned update in its own way, and a chain that only watches must change no bit.
+	isTuned := plan.OwnFactor != 1 || plan.StepSize < chain.MaxMagnitude
+	return plan, ok && p.Chain.Measure() == 0 && isAlone && isReady && isLong && isTuned
 }
