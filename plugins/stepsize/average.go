@@ -18,6 +18,9 @@ const (
 	// The weights are a share of the way from the average to that point. It falls as 1/√(1 + k/shareSteps), from
 	// firstShare to lastShare, so that they hold less of the noise.
 	firstShare, lastShare, shareSteps = 0.25, 0.05, 400
+	// A run that may end at any step is judged by its weights and not their average, so it takes openCaution of both the
+	// boost and the share.
+	openCaution = 0.8
 	// The average lags, which is a warm-up in itself, so that of a run of known length goes haste times as fast.
 	haste = 2
 	// They are put on the average for the last landingShare of the run, at most longestLanding updates, in which running
@@ -43,7 +46,9 @@ func (p *Plugin) average(in *chain.Input, out *chain.Output) (factor float64) {
 	size, samples, budget := float64(o.BatchSize), float64(in.Samples), float64(o.Budget)
 	share := max(lastShare, firstShare/math.Sqrt(1+samples/float64(p.State.FirstBatch)/shareSteps))
 	factor = boost * share * o.Optimizer.Gain()
-	if budget > 0 {
+	if budget == 0 {
+		share, factor = openCaution*share, openCaution*openCaution*factor
+	} else {
 		left, landing := (budget-samples)/size, max(1, min(landingShare*budget/size, longestLanding))
 		if left <= landing {
 			out.Average = chain.Average{Push: -1, Fade: 1}
