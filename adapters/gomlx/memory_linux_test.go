@@ -40,6 +40,9 @@ func TestMemoryIsFlatWhenActivationsFillSeveralArenaChunks(t *testing.T) {
 	}
 }
 
+// averaging stands for auto mode at its largest, which that reaches only later in a run.
+const averaging = "averaging"
+
 // BenchmarkMemory trains a model that is nearly all weights, in a process for each mode, over first steps that are
 // probed. Its figures are in copies of the weights. "held" is the most that the adapter keeps on the device between steps, and
 // "kept" its copy for recovery, which is on the host. "peak" is the peak resident memory over plain gomlx's, less "kept".
@@ -62,7 +65,7 @@ func BenchmarkMemory(b *testing.B) {
 	}
 	plain, _, _ := measure("plain")
 	b.ReportMetric(plain, "plain-peak")
-	for _, mode := range []recipe.Mode{recipe.Auto, recipe.Guard, recipe.Monitor} {
+	for _, mode := range []recipe.Mode{averaging, recipe.Guard, recipe.Monitor} {
 		peak, held, kept := measure(string(mode))
 		b.ReportMetric(held, string(mode)+"-held")
 		b.ReportMetric(kept, string(mode)+"-kept")
@@ -78,7 +81,11 @@ func trainForMemory(b *testing.B, side string) {
 	plain, batches := w.plain(on), pictures(b, w.batch)
 	trainer, store := stepper(plain), plain.Store()
 	if side != "plain" {
-		tuned := w.tuned(on, estune.Options{Recipe: recipe.Options{Mode: recipe.Mode(side)}})
+		options := estune.Options{Recipe: recipe.Options{Mode: recipe.Mode(side)}}
+		if side == averaging {
+			options, _ = recorded(b, shrinking(0.01, 1), asking(allSums))
+		}
+		tuned := w.tuned(on, options)
 		trainer, store = tuned, tuned.Store()
 	}
 	copiesIn := func(scope string) (copies float64) {

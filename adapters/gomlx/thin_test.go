@@ -113,6 +113,8 @@ func TestALargeWeightIsMeasuredFromThinCopies(t *testing.T) {
 				return sum
 			}
 			o, difference := seen.seen[1], combine(last, -1, earlier)
+			parts := [][]float64{drawForTable(2, c.isSparse).gradient(second), drawForTable(3, c.isSparse).gradient(second)}
+			near(t, "the parts' norm", o.PartNormSq.Or(0), (metric(parts[0], parts[0], -1)+metric(parts[1], parts[1], -1))/2, 1e-4)
 			near(t, "the curvature", o.Probe.Curvature, inner(combine(g, -1, earlier), moved), 0.01)
 			near(t, "the step", o.Probe.StepNormSq, metric(moved, moved, 1), 1e-4)
 			near(t, "the distance", o.DistanceSq.Or(0), metric(moved, moved, 1), 0.1)

@@ -75,11 +75,9 @@ func (r standIn) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Nod
 	for i, w := range layout.Set.Weights {
 		optimizer.TraceNaNInGradients(scope, w.Variable, gradients[i])
 	}
-	sums := []*graph.Node{loss, ownRate}
 	planned := r.current.variant.planned
-	if layout.IsPlanned = r.optimizer.CanFollow(planned, layout.Set); layout.IsPlanned || !device.IsGo(g.Backend()) {
-		sums = append(sums, r.gradientSums(layout.Set, gradients)...)
-	}
+	layout.IsPlanned = r.optimizer.CanFollow(planned, layout.Set)
+	sums := append([]*graph.Node{loss, ownRate}, r.gradientSums(&layout, gradients)...)
 	if layout.IsPlanned {
 		r.optimizer.Follow(planned, r.current.added, layout.Set, layout.Hooks, gradients, loss, sums[2])
 		gradients = nil
@@ -90,16 +88,25 @@ func (r standIn) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Nod
 	r.layouts[g.GraphId()], r.witness = layout, g
 }
 
-// gradientSums is ‖g‖², and then any sample.
-func (r *Runner) gradientSums(set *weights.Set, gradients []*graph.Node) []*graph.Node {
+// isSummedInPlace says that a gradient's norm is taken after the pass, from its memory. The go backend would write out
+// all the squares first, which takes time and raises ResNet-18's peak memory by a fifth.
+func (r *Runner) isSummedInPlace(layout *Layout, i int) bool {
+	w := layout.Set.Weights[i]
+	return device.IsGo(r.device.Backend) && !layout.IsPlanned && w.IsLarge() && w.DType() == dtypes.Float32
+}
+
+// gradientSums is ‖g‖², but for what isSummedInPlace, and then any sample.
+func (r *Runner) gradientSums(layout *Layout, gradients []*graph.Node) []*graph.Node {
 	g := gradients[0].Graph()
 	var squares []*graph.Node
-	for _, gradient := range gradients {
-		squares = append(squares, device.Dot(device.Precise(gradient), device.Precise(gradient)))
+	for i, gradient := range gradients {
+		if !r.isSummedInPlace(layout, i) {
+			squares = append(squares, device.Dot(device.Precise(gradient), device.Precise(gradient)))
+		}
 	}
 	sums := []*graph.Node{device.Sum(g, squares)}
 	if r.optimizer.Form.Measured {
-		sums = append(sums, set.Sample(g, func(i int) *graph.Node { return gradients[i] })...)
+		sums = append(sums, layout.Set.Sample(g, func(i int) *graph.Node { return gradients[i] })...)
 	}
 	return sums
 }

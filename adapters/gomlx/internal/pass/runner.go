@@ -18,6 +18,7 @@ import (
 	"github.com/estune/estune/adapters/gomlx/internal/update"
 	"github.com/estune/estune/adapters/gomlx/internal/weights"
 	"github.com/estune/estune/pkg/chain"
+	"github.com/estune/estune/pkg/reduce"
 )
 
 // The ways in which a program can go round the adapter.
@@ -258,12 +259,10 @@ func (r *Runner) result() Result {
 		result.Gradients = outputs[:len(set.Weights):len(set.Weights)]
 		b.readSamples(&result, outputs[len(set.Weights):])
 	}
-	if !result.IsPlanned && device.IsGo(r.device.Backend) {
-		// Here a call costs little, and inside the pass these sums would raise ResNet-18's peak memory by a fifth.
-		args := device.Lend(result.Gradients...)
-		sums = append(sums, device.Read(r.device.Run("summing", set, args, func(_ *graph.Graph, gradients []*graph.Node) []*graph.Node {
-			return []*graph.Node{device.Pack(r.gradientSums(set, gradients)...)}
-		})[0])...)
+	for i, gradient := range result.Gradients {
+		if r.isSummedInPlace(&b.layout, i) {
+			tensors.MustConstFlatData(gradient, func(flat []float32) { sums[2] += reduce.GradNormSq(flat, nil) })
+		}
 	}
 	result.Loss, result.OwnRate, result.NormSq, result.Sample = sums[0], sums[1], sums[2], sums[3:]
 	return result

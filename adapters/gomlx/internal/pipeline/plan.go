@@ -28,7 +28,9 @@ func (p *Pipeline) plan() (chain.Plan, bool) {
 	h := &p.history
 	isAlone := p.accumulator.Pending.Parts == 0 && p.partsWanted() == 1
 	isReady := h.Origin.Set != nil && (plan.Average.IsSet() && h.Lead.Set == h.Origin.Set || !plan.Average.IsSet() && h.Lead.Set == nil)
-	isLong := max(p.Pace.budget(), p.Pace.Seen)/int64(max(1, p.Pace.LargestPart)) >= p.PlansFrom
+	// Early on the average starts and the batch grows, and either would leave a graph compiled in vain.
+	size := int64(max(1, p.Pace.LargestPart))
+	isLong := max(p.Pace.budget(), p.Pace.Seen)/size >= p.PlansFrom && p.Pace.Batches >= p.PlansFrom/10
 	// XLA rounds a planned update in its own way, and a chain that only watches must change no bit.
 	isTuned := plan.OwnFactor != 1 || plan.StepSize < chain.MaxMagnitude
 	return plan, ok && p.Chain.Measure() == 0 && isAlone && isReady && isLong && isTuned
