@@ -48,7 +48,7 @@ func (r *Rolling) Add(row Row) Point {
 	if r.count-r.fitAt > min(r.count/ownFits, windowRows) {
 		r.fitAt = r.count
 		p.Estimate = r.solver.fitPresent(r.rows, present{
-			Row: noise, noiseError: 2 * levelError, gap: r.curve.gap(row.Loss, r.FStar), mostGap: r.curve.most(row.Loss), fStar: r.FStar,
+			Row: noise, noiseError: levelError, gap: r.curve.gap(row.Loss, r.FStar), mostGap: r.curve.most(row.Loss), fStar: r.FStar,
 		})
 		p.Regime = p.Shares.Regime(p.Regime)
 	}
