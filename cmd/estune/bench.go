@@ -21,7 +21,9 @@ func newBenchCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Compare the default settings with a learning-rate sweep on many small tasks",
-		Args:  cobra.NoArgs,
+		Long: "Compare the default settings with a learning-rate sweep on many small tasks.\n\n" +
+			"Models of real size are in a second tier, in PyTorch: python -m adapters.python.bench.tier --help",
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			file, err := config.Load(configFile)
 			if err != nil {

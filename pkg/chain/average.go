@@ -33,6 +33,11 @@ func (a Average) check(role Role) error {
 	return nil
 }
 
+// OwnUnits is the decided step size as the loop's optimizer would count it, with its momentum.
+func (in *Input) OwnUnits() float64 {
+	return in.Decision.StepSize * (in.Update().Gain() / in.Observation.Optimizer.Gain())
+}
+
 // Update describes the update that the decision so far asks for: the loop's optimizer, less its momentum if it is averaged.
 func (in *Input) Update() Optimizer {
 	if in.Decision.Average.IsSet() {

@@ -315,7 +315,7 @@ func (c *Chain) finish(raw *Raw) {
 		c.response.Update(raw.Weights, raw.Grad, o.GradNormSq, d.StepSize)
 	}
 	c.countBatch()
-	p.Steps, p.Samples, p.Skips, p.Last = p.Steps+1, p.Samples+int64(o.BatchSize), 0, lastBatch{Size: o.BatchSize, Loss: o.Loss, StepSize: d.StepSize}
+	p.Steps, p.Samples, p.Skips, p.Last = p.Steps+1, p.Samples+int64(o.BatchSize), 0, lastBatch{Size: o.BatchSize, Loss: o.Loss, StepSize: c.in.OwnUnits()}
 }
 
 func (c *Chain) rewind(move func(Rewinder)) {

@@ -61,7 +61,7 @@ type Input struct {
 	// Step counts the updates made before this one, and Samples their samples. Skipped steps count in neither.
 	Step    int64
 	Samples int64
-	// LastStepSize is that of the latest update, or 0 before the first.
+	// LastStepSize is the OwnUnits of the latest update, or 0 before the first.
 	LastStepSize float64
 	// Requested is what the plugins asked of this step.
 	Requested   Measure

@@ -33,7 +33,7 @@ func (r *run) advice() (f finding, ok bool) {
 	case !r.decayed:
 		return finding{Lead: "Decay the step.", Detail: "It ended near its largest, and this noise keeps the loss above its floor in proportion to the step over the batch size."}, true
 	case isNoisy:
-		return finding{Lead: "In a longer run, grow the batch.", Detail: left + "The step has decayed already, and the noise will not fall much by itself."}, true
+		return finding{Lead: "In a longer run, grow the batch.", Detail: left + "A decay or an average is in force already, and the noise will not fall much by itself."}, true
 	}
 	return finding{Lead: "Train longer.", Detail: left + "The noise will stay, but the batch already outweighs it."}, true
 }

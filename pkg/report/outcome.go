@@ -61,7 +61,7 @@ func (r *run) caveats() (caveats []string) {
 		caveats = append(caveats, "a plugin failed")
 	}
 	if r.isOpenEnded && len(r.notices.of(chain.EventUnknownLength)) > 0 {
-		caveats = append(caveats, "the run's length was not given, so its step could not decay")
+		caveats = append(caveats, "the run's length was not given, so it could not end on a decay or on its average")
 	}
 	return caveats
 }

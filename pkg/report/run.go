@@ -34,6 +34,7 @@ type run struct {
 	online, study fitHistory
 	refit         es.Refit
 	// decayed says that the last step size over the batch size was well under its largest, which is peakStep.
+	// Averaging counts as a decay.
 	decayed  bool
 	peakStep float64
 
@@ -183,7 +184,7 @@ func (r *run) addStep(s *runlog.Step) {
 		r.lastBatch = r.batchInForce.Size
 	}
 	r.peakStep = max(r.peakStep, d.StepSize/float64(r.batchInForce.Size))
-	r.decayed = d.StepSize/float64(r.batchInForce.Size) < r.peakStep/4
+	r.decayed = d.Average.IsSet() || d.StepSize/float64(r.batchInForce.Size) < r.peakStep/4
 
 	r.isOpenEnded = o.Budget == 0
 	r.loss.add(at, o.Loss)

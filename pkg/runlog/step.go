@@ -97,7 +97,7 @@ func (p *stepParser) parse(o *object, event string, line []byte) (Record, error)
 		d.BatchRule = string(chain.BatchScheduler) // The log is from before batch_rule, and does not say which.
 	}
 	if !in.Decision.Skip {
-		in.LastStepSize = in.Decision.StepSize
+		in.LastStepSize = in.OwnUnits()
 	}
 	in.Decision, in.Noise, in.Observation = *d, l.noise, l.observation
 	in.Step, in.Samples = l.step-1, max(0, l.samples-samplesUsed(in))

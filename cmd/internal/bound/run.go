@@ -119,7 +119,7 @@ func (l *logged) add(in *chain.Input) {
 		l.problem, l.fStar, l.batch = p, fStar, float64(o.BatchSize)
 	}
 	l.lowestFStar, l.smallestGrad = min(l.lowestFStar, fStar), min(l.smallestGrad, grad.Or(math.Inf(1)))
-	l.notPlain = l.notPlain || o.Optimizer != chain.Optimizer{}
+	l.notPlain = l.notPlain || o.Optimizer != chain.Optimizer{} || in.Decision.Average.IsSet()
 	l.tally.Add(p, in.Decision.StepSize, o.Loss-fStar)
 }
 
@@ -151,7 +151,7 @@ func (a *Answer) readLog(r *Request, file io.Reader) error {
 	a.Source = fmt.Sprintf("the log's last step, for batches of %g and f* = %.4g", l.batch, l.fStar)
 	a.Run = newRun(&l.tally, max(0, l.startLoss-l.lowestFStar))
 	if l.notPlain {
-		a.Run = &Run{Steps: l.tally.Steps, Inapplicable: "the run used momentum or a preconditioner, and the theorem is for plain SGD"}
+		a.Run = &Run{Steps: l.tally.Steps, Inapplicable: "the run used momentum, averaging or a preconditioner, and the theorem is for plain SGD"}
 	}
 	a.Run.SmallestGrad = es.Limit(l.smallestGrad)
 	a.Run.judge(&l.tally, l.firstGrad.Or(min(es.Unbounded, a.trivial())))

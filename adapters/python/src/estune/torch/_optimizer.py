@@ -47,7 +47,7 @@ class TunedOptimizer(Optimizer):
 
     @property
     def skipped(self) -> bool:
-        """Whether the latest step was left out, by estune or by a GradScaler."""
+        """Whether the latest step was left out, by estune or by a GradScaler. One that waits to be merged was not."""
         return self._settled().skipped or self._run.recorder.has_overflowed()
 
     @property
