@@ -73,9 +73,9 @@ func WithoutBackoff(adam optimizer.Interface) optimizer.Interface {
 	return config.WithBackoffSteps(0).Done()
 }
 
-// WithoutMomentum returns a copy of one of gomlx's Adam family that has a β₁ of 0.
+// WithoutMomentum returns a copy of one of gomlx's Adam family that leaves its first moment alone, and steps as with a β₁ of 0.
 func WithoutMomentum(adam optimizer.Interface) optimizer.Interface {
 	config := **at[*optimizer.AdamConfig](adam, "config")
-	*at[float64](&config, "beta1") = 0
+	*at[bool](&config, "rmsProp") = true
 	return config.Done()
 }
