@@ -54,8 +54,8 @@ func BenchmarkMemory(b *testing.B) {
 	}
 	measure := func(side string) (peak, held, kept float64) {
 		child := exec.CommandContext(b.Context(), os.Args[0], "-test.run=^$", "-test.bench=^BenchmarkMemory$", "-test.benchtime=1x")
-		// Garbage would count, and hide the copies.
-		child.Env = append(os.Environ(), sideVariable+"="+side, "GOGC=5")
+		// Garbage, and what malloc holds on to, would hide the copies.
+		child.Env = append(os.Environ(), sideVariable+"="+side, "GOGC=5", "MALLOC_MMAP_THRESHOLD_=65536")
 		output, err := child.CombinedOutput()
 		_, figures, _ := strings.Cut(string(output), "copies:")
 		if _, unread := fmt.Sscan(figures, &peak, &held, &kept); err != nil || unread != nil {
