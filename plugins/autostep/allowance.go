@@ -15,6 +15,7 @@ const (
 	preconditionedShare, measuredShare = 0.48, 0.68
 
 	// L along the step is far below the largest curvature, so only this share of the step of best descent is safe.
+	// A measured optimizer starts too slowly with less than all of it.
 	descentFactor = 0.5
 
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
@@ -37,7 +38,8 @@ type evidence struct {
 	low, high float64
 	// descent is G/L, from the step that gains most in one update. As a rule that step shrinks toward zero, but nothing
 	// is won by going under it, and it finds the way off a plateau, where the loss says nothing yet.
-	descent float64
+	// floor is the share of it that the step takes.
+	descent, floor float64
 	// travelled and start are from D/√(k·E‖g‖²), the step that minimises the convex bound for a distance D: that of the
 	// run so far, and a share of the first weights' norm over the whole run.
 	travelled, start float64
@@ -70,6 +72,9 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 	if smoothness := in.Signals.Number(signals.L).Or(0); isFitted && smoothness > 0 && p.without != partNoise {
 		signalShare := 1 / (1 + max(0, noiseScale)/float64(o.BatchSize))
 		e.descent = min(signalShare*in.Signals.Number(signals.SecondMoment).Or(0)/smoothness, chain.MaxMagnitude)
+		if e.floor = e.descent; !o.Optimizer.Measured {
+			e.floor *= descentFactor
+		}
 	}
 
 	length := float64(openLength)
@@ -90,7 +95,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 }
 
 // proven is the allowance that the run has shown that it can use.
-func (e *evidence) proven() float64 { return e.trust * max(e.low, descentFactor*e.descent) }
+func (e *evidence) proven() float64 { return e.trust * max(e.low, e.floor) }
 
 func (e *evidence) allowance(isBounded bool) float64 {
 	reach := max(e.travelled, e.start)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,9 @@ def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode,
     wire.forced = {"measure": EVERYTHING}
     run.make_passes(passes, 62)
     assert "probe" in wire.lines[0] and not wire.events("not loaded")
-    assert saved["next_step"] / 4 < run.opt.step_size < 4 * saved["next_step"]
+    # That release did not average, so its automatic step was in other units than step_size is.
+    automatic = math.prod(run.opt.signals()[name] for name in ("auto_step", "warm_up", "decay"))
+    assert saved["next_step"] / 4 < (automatic if mode == "auto" else run.opt.step_size) < 4 * saved["next_step"]
 
     wire.forced = {}
     run.make_passes(62, 300)
@@ -56,6 +59,7 @@ def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode,
     # That release worked the clipping into its line. The chain now does, before it logs the observation.
     run.opt.close()
     observed, want = logged_steps(tmp_path / "run.jsonl")[0]["observation"], saved["next_line"] | {"can_go_back": True}
+    assert observed.pop("can_average", False) == (mode == "auto")
     observed["optimizer"] = {name: value for name, value in observed["optimizer"].items() if value}
     assert_same_lines([observed], [want])
 

@@ -13,6 +13,8 @@ const (
 	warmUpShare = 0.05
 	// sweepMargin is how many rates on each side of the best must have been tried.
 	sweepMargin = 2
+	// While every rate diverges, the sweep goes down as far as 2^lowestPower.
+	lowestPower = -20
 )
 
 // The method names of the baseline's runs, by their decay.
@@ -51,7 +53,7 @@ func (c *contest) sweep(ctx context.Context) (rates, Score, error) {
 					scores[power] = linear
 				}
 			}
-			if scores[power].Loss < scores[centre].Loss {
+			if scores[power].Loss < scores[centre].Loss || scores[centre].Diverged > 0 && lowestPower < power && power < centre {
 				centre, moved = power, true
 			}
 		}
