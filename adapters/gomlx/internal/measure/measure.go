@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gomlx/gomlx/core/graph"
+	"gonum.org/v1/gonum/floats"
 
 	"github.com/estune/estune/adapters/gomlx/internal/accumulate"
 	"github.com/estune/estune/adapters/gomlx/internal/device"
@@ -33,6 +34,8 @@ const (
 type wanted struct {
 	metric, distance, weights, squares, probe bool
 	sampled                                   *weights.Set
+	// lacksNorms leaves out ‖g‖², in the metric too.
+	lacksNorms bool
 }
 
 // Meter measures in one optimizer's metric.
@@ -58,11 +61,16 @@ func (m Meter) Observe(u *accumulate.Update, asked chain.Measure, all *weights.S
 			want.sampled = sampled
 		}
 	}
-	sums := []float64{ownRate: last.OwnRate, gradNormSq: last.NormSq}
-	if !isOnePass || want != (wanted{}) {
-		if sums = m.sum(u.Weights.Set, want); want.sampled != nil {
+	sums := make([]float64, numSums)
+	sums[ownRate], sums[gradNormSq] = last.OwnRate, last.NormSq
+	first, others := m.split(want)
+	if !isOnePass || first != (wanted{}) {
+		if sums = m.sum(u.Weights.Set, first); want.sampled != nil {
 			sample = sums[numSums:]
 		}
+	}
+	for _, other := range others {
+		floats.Add(sums[distanceSq:numSums], m.sum(u.Weights.Set, other)[distanceSq:])
 	}
 	known := func(isWanted bool, entry int) (value chain.Value) {
 		if isWanted {
@@ -112,11 +120,22 @@ func describeNoise(o *chain.Observation, u *accumulate.Update, squares chain.Val
 	}
 }
 
-func (m Meter) sum(set *weights.Set, want wanted) []float64 {
-	if (want.distance || want.weights || want.probe) && !device.IsGo(m.Device.Backend) {
-		// XLA takes longer to compile one more choice than to add these up for a whole run.
-		want.distance, want.weights = true, want.weights || !want.probe
+// split shares the measurements among graphs. On XLA each is in one graph or two, as compiling every combination that a
+// run asks for would take longer than all its measuring.
+func (m Meter) split(want wanted) (first wanted, others []wanted) {
+	if device.IsGo(m.Device.Backend) {
+		return want, nil
 	}
+	if want.distance || want.weights {
+		others = append(others, wanted{metric: want.metric, distance: true, weights: true, lacksNorms: true})
+	}
+	if want.probe {
+		others = append(others, wanted{metric: want.metric, probe: true, lacksNorms: true})
+	}
+	return wanted{metric: want.metric, squares: want.squares, sampled: want.sampled}, others
+}
+
+func (m Meter) sum(set *weights.Set, want wanted) []float64 {
 	return device.Read(m.Device.Run("measuring", [2]any{set, want}, nil, func(g *graph.Graph, _ []*graph.Node) (sums []*graph.Node) {
 		terms := [numSums][]*graph.Node{ownRate: {m.Optimizer.OwnRate(g)}}
 		for _, w := range set.Weights {
@@ -143,14 +162,17 @@ func (m Meter) sumsGraph(g *graph.Graph, w *weights.Weight, want wanted, add fun
 	// Gradients are measured over the preconditioner, and distances times it.
 	over := func(v *graph.Node) *graph.Node { return v }
 	times, thinOver, thinTimes := over, over, over
-	add(gradNormSq, dot(grad, grad))
 	if want.metric {
 		p := m.Optimizer.Preconditioner(w, grad)
 		over = func(v *graph.Node) *graph.Node { return graph.Div(v, p) }
 		times = func(v *graph.Node) *graph.Node { return graph.Mul(v, p) }
 		thinOver = func(v *graph.Node) *graph.Node { return graph.Div(v, w.Thin(p)) }
 		thinTimes = func(v *graph.Node) *graph.Node { return graph.Mul(v, w.Thin(p)) }
-		add(metricGradNormSq, dot(grad, over(grad)))
+	}
+	if !want.lacksNorms {
+		if add(gradNormSq, dot(grad, grad)); want.metric {
+			add(metricGradNormSq, dot(grad, over(grad)))
+		}
 	}
 	if want.distance {
 		moved := graph.Sub(w.Thin(x), w.Node(weights.Origin, g))
