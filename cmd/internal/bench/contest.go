@@ -41,6 +41,9 @@ func (c *contest) hold(ctx context.Context, s *sources, chosen []method) (row Ro
 	}
 	row.Rate, row.IsLinear = best.peak, best.isLinear
 	for _, m := range chosen {
+		if m.Ahead {
+			continue // gomlx follows no plan on the go backend.
+		}
 		if row.Methods[m.Name], err = c.runSeeds(ctx, m, rates{m.TunedTimes * best.peak, best.isLinear}); err != nil {
 			return row, err
 		}
