@@ -17,7 +17,8 @@ const Name = "batchgrowth"
 
 // Settings configures the plugin. The zero value is the default.
 type Settings struct {
-	MaxFactor int `json:"max_factor" doc:"The largest batch, as a multiple of the first. 1 turns growth off. Default 16."`
+	MaxFactor int     `json:"max_factor" doc:"The largest batch, as a multiple of the first. 1 turns growth off. Default 16."`
+	Room      float64 `json:"room" doc:"The batch doubles only while the automatic step, as one of plain SGD, is under room/L. More saves updates, and costs some loss. Default 1."`
 }
 
 const (
@@ -30,8 +31,8 @@ const (
 	minBatchesSeen = 100
 	// minUpdatesLeft must remain at the new size, for the decay to act on.
 	minUpdatesLeft = 20
-	// The automatic step, as one of plain SGD, must be under room/L, so that twice that is stable.
-	room = 1.0
+	// Twice a step of defaultRoom/L is still stable.
+	defaultRoom = 1
 )
 
 type state struct {
@@ -47,6 +48,7 @@ type state struct {
 type Plugin struct {
 	chain.JSONState[state]
 	maxFactor int
+	room      float64
 }
 
 // New returns the scheduler.
@@ -54,7 +56,10 @@ func New(s Settings) (*Plugin, error) {
 	if s.MaxFactor < 0 {
 		return nil, fmt.Errorf("max_factor is %d; it must be at least 1", s.MaxFactor)
 	}
-	return &Plugin{maxFactor: cmp.Or(s.MaxFactor, defaultMaxFactor)}, nil
+	if !(s.Room >= 0) {
+		return nil, fmt.Errorf("room is %g; it must be positive", s.Room)
+	}
+	return &Plugin{maxFactor: cmp.Or(s.MaxFactor, defaultMaxFactor), room: cmp.Or(s.Room, defaultRoom)}, nil
 }
 
 // Spec implements chain.Plugin.
@@ -108,7 +113,7 @@ func (p *Plugin) reasonToDouble(in *chain.Input) string {
 		return ""
 	}
 	autoStep, smoothness := in.Signals.Number(signals.AutoStep).Or(0), in.Signals.Number(signals.L).Or(0)
-	if in.Signals.Number(signals.NoiseScale).Or(0) <= next || autoStep*o.Optimizer.Gain()*smoothness > room {
+	if in.Signals.Number(signals.NoiseScale).Or(0) <= next || autoStep*o.Optimizer.Gain()*smoothness > p.room {
 		return ""
 	}
 	return "the noise scale is above twice the batch, and the curvature has room for twice the step"

@@ -31,6 +31,8 @@ type state struct {
 	Probes  int     `json:"probes"`
 	Waiting int64   `json:"waiting"`
 	Missed  int     `json:"missed"`
+	// Age counts the steps behind L. It goes back with the weights, so that the probes close up again.
+	Age float64 `json:"age"`
 }
 
 // Plugin is the smoothness monitor.
@@ -79,8 +81,9 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if in.Requested.Has(chain.MeasureProbe) {
 		s.Waiting = 0
 	}
-	if s.Waiting++; s.Waiting >= min(p.interval, int64(gapShare*float64(in.Step))) {
+	if s.Waiting++; s.Waiting >= min(p.interval, int64(gapShare*s.Age)) {
 		out.Measure = chain.MeasureProbe
 	}
+	s.Age++
 	return nil
 }

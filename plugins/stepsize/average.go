@@ -23,9 +23,9 @@ const (
 	openCaution = 0.8
 	// The average lags, which is a warm-up in itself, so that of a run of known length goes haste times as fast.
 	haste = 2
-	// They are put on the average for the last landingShare of the run, at most longestLanding updates, in which running
+	// They are put on the average for the last landingRoot·√N of N updates, at most longestLanding, in which running
 	// statistics catch up with them. Those updates take landedShare of their step.
-	landingShare, longestLanding, landedShare = 0.02, 50, 0.05
+	landingRoot, longestLanding, landedShare = 0.6, 50, 0.05
 )
 
 // averages says whether the automatic step is averaged. Once the final decay has begun, it is too late to start.
@@ -43,13 +43,14 @@ func (p *Plugin) averages(in *chain.Input) bool {
 // average sets how the update is averaged, and returns the factor that takes the place of the automatic step's decay.
 func (p *Plugin) average(in *chain.Input, out *chain.Output) (factor float64) {
 	o := &in.Observation
-	size, samples, budget := float64(o.BatchSize), float64(in.Samples), float64(o.Budget)
+	// An epoch's short last batch must not stretch what is left.
+	size, samples, budget := float64(max(o.BatchSize, p.State.FirstBatch)), float64(in.Samples), float64(o.Budget)
 	share := max(lastShare, firstShare/math.Sqrt(1+samples/float64(p.State.FirstBatch)/shareSteps))
 	factor = boost * share * o.Optimizer.Gain()
 	if budget == 0 {
 		share, factor = openCaution*share, openCaution*openCaution*factor
 	} else {
-		left, landing := (budget-samples)/size, max(1, min(landingShare*budget/size, longestLanding))
+		left, landing := (budget-samples)/size, max(1, min(landingRoot*math.Sqrt(budget/size), longestLanding))
 		if left <= landing {
 			out.Average = chain.Average{Push: -1, Fade: 1}
 			return landedShare * factor

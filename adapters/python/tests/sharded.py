@@ -2,7 +2,7 @@
 
 import torch
 import torch.distributed.checkpoint as dcp
-from support import EVERYTHING, Wire, batch, flat, tuned
+from support import EVERYTHING, PLAIN, Wire, batch, flat, tuned
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -56,6 +56,8 @@ def train(
 ):
     parts, steps = passes * (2 if optimizer == "zero" or rank is not None else 1), []
     options = {"total_steps": STEPS, "batch_size": 16 // parts, "merge_steps": merges}
+    if merges:  # An averaged run drops a noise sample that is half merged.
+        options["config"] = PLAIN
     with Wire() as wire:
         wire.forced = {"measure": EVERYTHING, "next_batch_size": 48} if merges else {}
         # FSDP shows no micro-batch's own gradient, so the twin must not take its noise from those.

@@ -38,6 +38,8 @@ class Wire(contextlib.ExitStack):
 
         def ask(pipe, line):
             reply = real_ask(pipe, line) | self.forced
+            if "step_size" in self.forced:  # It is for the optimizer as it is.
+                reply.pop("average", None)
             if "command" not in line:
                 self.lines.append(line)
                 self.replies.append(reply)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import OPTIMIZERS, PLAIN, batch, flat, logged_steps, near, smooth, stateful, train, tuned
+from support import OPTIMIZERS, PLAIN, batch, flat, gradient, logged_steps, near, smooth, stateful, train, tuned
 from test_growth_and_resume import through_a_file
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -123,3 +123,12 @@ def test_what_is_not_averaged(wire, case):
         mse_loss(model(x.to(model[0].weight)), y.to(model[0].weight)).backward()
         opt.step()
     assert len(wire.replies) == 60 and not any("average" in reply for reply in wire.replies)
+
+
+def test_a_probe_takes_the_curvature_along_the_whole_move(wire):
+    opt = tuned(model := smooth(), "momentum", total_steps=100, batch_size=16)
+    wire.forced = {"measure": ["probe"]}
+    before, now = train(model, opt, 30), train(model, opt, [30])
+    want = (gradient(model, *batch(31)) - gradient(model, *batch(31), before)) @ (now - before)
+    train(model, opt, [31])
+    assert wire.lines[-1]["probe"]["curvature"] == near(want) and wire.replies[30]["average"]["push"] > 0

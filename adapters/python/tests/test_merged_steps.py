@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EVERYTHING, assert_same_lines, batch, flat, near, one_step, smooth, train, tuned
+from support import PLAIN, EVERYTHING, assert_same_lines, batch, flat, near, one_step, smooth, train, tuned
 from test_growth_and_resume import through_a_file
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -40,11 +40,11 @@ def test_merged_steps_equal_micro_batches(wire, optimizer, sizes):
 def test_what_is_left_over_is_applied_at_the_end_or_by_flush(wire):
     wire.forced = GROWN
     model = smooth()
-    opt = tuned(model, batch_size=16, total_steps=6, merge_steps=True)
+    opt = tuned(model, batch_size=16, total_steps=6, merge_steps=True, config=PLAIN)
     want = train(model, opt, 6)
     assert [line["batch_size"] for line in wire.lines] == [16, 48, 32] and opt.done
     model = smooth()
-    opt = tuned(model, batch_size=16, merge_steps=True)
+    opt = tuned(model, batch_size=16, merge_steps=True, config=PLAIN)
     assert not torch.equal(train(model, opt, 6), want)
     opt.flush()
     opt.flush()

@@ -30,6 +30,11 @@ def multiplies():
     return torch.cat(values).tolist() == [4, 6]
 
 
+def adds():
+    _private.add_each(values := [torch.ones(1), torch.ones(1)], [torch.ones(1), torch.zeros(1)], -3)
+    return torch.cat(values).tolist() == [-2, 1]
+
+
 def sees_backward():
     seen, x = [_private.backward_task()], leaf()
 
@@ -136,6 +141,7 @@ CHECKS = {
     "_utils._flatten_dense_tensors": lambda: _private.flatten([torch.eye(2), torch.eye(1)]).tolist() == [1, 0, 0, 1, 1],
     "_foreach_div_": divides,
     "_foreach_mul_": multiplies,
+    "_foreach_add_": adds,
     "_indices, _values": lambda: [t.tolist() for t in _private.entries(torch.arange(2).to_sparse())] == [[1], [1]],
     "_foreach_norm": lambda: _private.norms([leaf().half()], torch.float32).tolist() == [2],
     "_version": lambda: _private.version(x := torch.ones(1)) < _private.version(x.add_(1)),

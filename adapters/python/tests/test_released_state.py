@@ -1,5 +1,6 @@
 """The files in testdata/format1 are what the release at 70002df saved. They are never written again."""
 
+import copy
 import itertools
 import json
 import math
@@ -53,8 +54,13 @@ def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode,
     assert saved["next_step"] / 4 < (automatic if mode == "auto" else run.opt.step_size) < 4 * saved["next_step"]
 
     wire.forced = {}
-    run.make_passes(62, 300)
-    assert run.opt.done and run.loss() < 1.2 * saved["final_loss"]
+    weights, state, losses = copy.deepcopy(run.model.state_dict()), run.opt.state_dict(), []
+    for other in Run(optimizer, mode), Run(optimizer, mode), Run(optimizer, mode):  # Dropout scatters their ends widely.
+        other.model.load_state_dict(weights)
+        other.opt.load_state_dict(copy.deepcopy(state))
+        other.make_passes(62, 300)
+        losses.append(other.loss())
+    assert other.opt.done and sum(losses) / 3 < 1.2 * saved["final_loss"]
 
     # That release worked the clipping into its line. The chain now does, before it logs the observation.
     run.opt.close()

@@ -49,8 +49,9 @@ def with_lightning(name, strategy, kind=lightning_jobs.Regression):
         return lightning_jobs.fit(*callbacks, module=kind(1), max_epochs=3, devices=2, strategy=strategy(), **arguments)
 
     saver = ModelCheckpoint(name, "{epoch}", save_top_k=-1)
-    whole = fit(Tune(log=f"{name}.jsonl"), saver, enable_checkpointing=True)
-    resumed = fit(Tune(), resume=f"{name}/epoch=1.ckpt")
+    config = {"settings": {"batchgrowth": {"room": 100}}}  # So that the batch grows under every optimizer.
+    whole = fit(Tune(log=f"{name}.jsonl", config=config), saver, enable_checkpointing=True)
+    resumed = fit(Tune(config=config), resume=f"{name}/epoch=1.ckpt")
     return {"rows": whole.rows, **outcome(whole, resumed)}
 
 
