@@ -259,7 +259,9 @@ func TestMonitoringChangesNothing(t *testing.T) {
 func TestTheLargerBatchDoesNotFit(t *testing.T) {
 	fixed := standard()
 	fixed.Chain.Settings.BatchGrowth.MaxFactor = 1
-	never, tr := newTrainer(t, fixed), newTrainer(t, standard())
+	eager := standard()
+	eager.Chain.Settings.BatchGrowth.Room = 100
+	never, tr := newTrainer(t, fixed), newTrainer(t, eager)
 	if tr.tuner.RefuseBatch() == nil {
 		t.Error("the first batch was refused with nothing to go back to")
 	}

@@ -103,7 +103,7 @@ func checkCap(t *rapid.T, in *chain.Input) {
 		return
 	}
 	limit, ok := in.Signals.Number(signals.StepCap).Get()
-	if !ok || in.Decision.StepSize > limit || limit > in.Observation.Optimizer.StabilityLimit()/smoothness {
+	if !ok || in.Decision.StepSize > limit || limit > in.Update().StabilityLimit()/smoothness {
 		t.Fatalf("step %d: %+v, with L = %g and a cap of %v", in.Step, in.Decision, smoothness, in.Signals.Number(signals.StepCap))
 	}
 }
@@ -120,6 +120,7 @@ func TestAnyObservationsGiveASafeDecisionAndAnExactResume(t *testing.T) {
 		first, budget := rapid.IntRange(1, 64).Draw(t, "batch"), rapid.Int64Range(0, 1e6).Draw(t, "budget")
 		size, wildEvery := first, rapid.IntRange(1, 40).Draw(t, "wild every")
 		clips, resumeAt := rapid.Bool().Draw(t, "clips"), rapid.IntRange(0, 199).Draw(t, "resume at")
+		averages := first%2 == 0
 		for k := range 200 {
 			wild := k%wildEvery == 0
 			// A step that is wild in every part is nearly always skipped, so the sample is mostly wild alone.
@@ -127,7 +128,7 @@ func TestAnyObservationsGiveASafeDecisionAndAnExactResume(t *testing.T) {
 			if o.Optimizer, o.Budget = optimizer, budget; optimizer.Measured {
 				o.Raw = weights.draw(t, wild)
 			}
-			if clips {
+			if o.CanAverage = averages; clips {
 				o.Raw.Clipping = anyMagnitude(wild).Draw(t, "clipping")
 			}
 			if k == resumeAt {

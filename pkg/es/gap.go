@@ -78,7 +78,7 @@ func (c *curve) add(at clock, loss float64, isExact bool) {
 	open.Loss += (loss - open.Loss) / open.Count
 	if change := loss - c.Last; !isExact {
 		// The stretch before counts as two steps, as a short one can come out flat by chance.
-		open.Variance += (change*change/2 - open.Variance) / (open.Count + 2)
+		open.Variance += (min(change*change/2, largest) - open.Variance) / (open.Count + 2)
 	}
 	c.Last, c.Negative = loss, c.Negative || loss < 0
 }

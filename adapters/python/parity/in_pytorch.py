@@ -34,6 +34,8 @@ for name in ("sgd", "momentum", "adamw"):
     opt = estune.torch.wrap(optimizer, total_steps=len(problem["X"]), batch_size=size, log=folder / f"{name}.jsonl")
     for x, y in zip(problem["X"], problem["Y"], strict=True):
         opt.zero_grad()
-        nn.functional.mse_loss(model(torch.tensor(x)), torch.tensor(y)).backward()
+        inputs, targets = torch.tensor(x), torch.tensor(y)
+        opt.measure_samples(model, nn.functional.mse_loss, inputs, targets)  # As gomlx does by itself.
+        nn.functional.mse_loss(model(inputs), targets).backward()
         opt.step()
     opt.close()

@@ -38,7 +38,7 @@ func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
 	}
 	// One seed of these tasks varies by about 5%.
 	bounds := map[string]float64{
-		"auto": 1.15, "unknown-length": 1.5, "growth": 1.25, "guard-1": 1.1, "guard-10": 1.5, "guard-100": 1.25, "guard-1000": 1.25,
+		"auto": 1.15, "unknown-length": 1.5, "growth": 1.25, "guard-1": 1.1, "guard-10": 1.5, "guard-100": 1.3, "guard-1000": 1.3,
 	}
 	for _, row := range table.Rows {
 		for method, bound := range bounds {

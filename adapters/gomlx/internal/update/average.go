@@ -22,12 +22,13 @@ func averageGraph(set *weights.Set, push, fade *graph.Node, step func()) {
 	g := push.Graph()
 	before := make([]*graph.Node, len(set.Weights))
 	for i, w := range set.Weights {
-		before[i] = w.NodeValue(g)
+		lead := w.Node(weights.Lead, g)
+		before[i] = graph.Add(w.NodeValue(g), graph.Mul(lead, device.As(push, lead)))
+		w.SetNodeValue(before[i])
 	}
 	step()
 	for i, w := range set.Weights {
 		after, lead := w.NodeValue(g), w.Node(weights.Lead, g)
-		w.SetNodeValue(graph.Add(after, graph.Mul(lead, device.As(push, lead))))
 		w.Slots[weights.Lead].SetNodeValue(graph.Mul(graph.Add(lead, graph.Sub(after, before[i])), graph.OneMinus(device.As(fade, lead))))
 	}
 }
