@@ -17,6 +17,9 @@ const (
 	// L along the step is far below the largest curvature, so only this share of the step of best descent is safe.
 	// A measured optimizer starts too slowly with less than all of it.
 	descentFactor = 0.5
+	// A step that is too large makes a G of its own. So the noisier the gradient, the less may the floor be above overLoss
+	// times the top of the loss's range.
+	overLoss = 2
 
 	// Where the loss cannot tell, the allowance is usualReach times the distance's. It stays between the other two.
 	leastReach, usualReach, mostReach = 0.2, 1.1, 2.2
@@ -75,6 +78,7 @@ func (p *Plugin) gather(in *chain.Input, second, growth float64) evidence {
 		if e.floor = e.descent; !o.Optimizer.Measured {
 			e.floor *= descentFactor
 		}
+		e.floor = min(e.floor, max(overLoss*e.high, signalShare*e.floor))
 	}
 
 	length := float64(openLength)
