@@ -82,6 +82,8 @@ func TestTheAllowanceFollowsTheEvidence(t *testing.T) {
 		"momentum":                    {run{distance: 100, given: gap(1, 0), optimizer: chain.Optimizer{Momentum: 0.9}}, 6.0 / 10},
 		"a measured gain":             {run{distance: 100, given: gap(1, 0), optimizer: chain.Optimizer{SteadyGain: 3}}, 6.0 / 3},
 		"the floor G/L":               {run{distance: 100, given: descent(0.125)}, 0.5 * 2 / 0.125},
+		"one far over a flat loss":    {run{distance: 100, given: with(descent(0.125), signals.LossSlopeError, 1e-3)}, 8.0 / 2},
+		"one that its range allows":   {run{distance: 100, given: with(descent(0.125), signals.LossSlopeError, 0.6)}, 2 * 6 * 0.8 * 0.6},
 		"weights that have not moved": {run{}, 1.1 * start(10000)},
 		"those in a short run":        {run{length: 350}, 1.1 * start(700)},
 		"those with proof":            {run{length: 350, given: gap(100, 0)}, 2.2 * start(350)},
