@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from support import PLAIN, EVERYTHING, OPTIMIZERS, batch, flat, gradient, near, smooth, stateful, train, tuned
+from support import EVERYTHING, OPTIMIZERS, PLAIN, batch, flat, gradient, near, smooth, stateful, train, tuned
 from torch.nn.functional import mse_loss
 from torch.optim import SGD
 

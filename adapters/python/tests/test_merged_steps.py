@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import PLAIN, EVERYTHING, assert_same_lines, batch, flat, near, one_step, smooth, train, tuned
+from support import EVERYTHING, PLAIN, assert_same_lines, batch, flat, near, one_step, smooth, train, tuned
 from test_growth_and_resume import through_a_file
 from torch import nn
 from torch.nn.functional import mse_loss

@@ -1,14 +1,12 @@
 """The files in testdata/format1 are what the release at 70002df saved. They are never written again."""
 
-import copy
 import itertools
 import json
-import math
 from pathlib import Path
 
 import pytest
 import torch
-from support import EVERYTHING, assert_same_lines, batch, logged_steps, stateful, tuned
+from support import EVERYTHING, PLAIN, assert_same_lines, batch, logged_steps, stateful, tuned
 from torch.nn.functional import mse_loss
 
 from estune.torch import BatchSampler
@@ -20,9 +18,9 @@ X, Y = batch(0, 96)
 
 
 class Run:
-    def __init__(self, optimizer, mode, log=None):
+    def __init__(self, optimizer, mode, **options):
         self.model, self.sampler = stateful(), BatchSampler(96, 8)
-        self.opt = tuned(self.model, optimizer, mode=mode, sampler=self.sampler, total_steps=150, log=log)
+        self.opt = tuned(self.model, optimizer, mode=mode, sampler=self.sampler, total_steps=150, **options)
         self.batches = itertools.chain.from_iterable(itertools.repeat(self.sampler))
 
     def make_passes(self, start, end):
@@ -40,7 +38,7 @@ class Run:
 @pytest.mark.parametrize(("optimizer", "mode", "passes"), RUNS)
 def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode, passes):
     saved = torch.load(FOLDER / f"{optimizer}-{mode}-{passes}.pt", weights_only=True)
-    run = Run(optimizer, mode, tmp_path / "run.jsonl")
+    run = Run(optimizer, mode, log=tmp_path / "run.jsonl", config=PLAIN)  # That release did not average.
     run.model.load_state_dict(saved["model"])
     run.opt.load_state_dict(saved["opt"])
     torch.set_rng_state(saved["random"])
@@ -49,18 +47,11 @@ def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode,
     wire.forced = {"measure": EVERYTHING}
     run.make_passes(passes, 62)
     assert "probe" in wire.lines[0] and not wire.events("not loaded")
-    # That release did not average, so its automatic step was in other units than step_size is.
-    automatic = math.prod(run.opt.signals()[name] for name in ("auto_step", "warm_up", "decay"))
-    assert saved["next_step"] / 4 < (automatic if mode == "auto" else run.opt.step_size) < 4 * saved["next_step"]
+    assert saved["next_step"] / 4 < run.opt.step_size < 4 * saved["next_step"]
 
     wire.forced = {}
-    weights, state, losses = copy.deepcopy(run.model.state_dict()), run.opt.state_dict(), []
-    for other in Run(optimizer, mode), Run(optimizer, mode), Run(optimizer, mode):  # Dropout scatters their ends widely.
-        other.model.load_state_dict(weights)
-        other.opt.load_state_dict(copy.deepcopy(state))
-        other.make_passes(62, 300)
-        losses.append(other.loss())
-    assert other.opt.done and sum(losses) / 3 < 1.2 * saved["final_loss"]
+    run.make_passes(62, 300)
+    assert run.opt.done and run.loss() < 1.2 * saved["final_loss"]
 
     # That release worked the clipping into its line. The chain now does, before it logs the observation.
     run.opt.close()
@@ -68,6 +59,14 @@ def test_a_released_state_resumes_and_trains_on(wire, tmp_path, optimizer, mode,
     assert observed.pop("can_average", False) == (mode == "auto")
     observed["optimizer"] = {name: value for name, value in observed["optimizer"].items() if value}
     assert_same_lines([observed], [want])
+
+
+def test_a_released_state_goes_on_averaged_by_default(wire):
+    saved, run = torch.load(FOLDER / "momentum-auto-61.pt", weights_only=True), Run("momentum", "auto")
+    run.model.load_state_dict(saved["model"])
+    run.opt.load_state_dict(saved["opt"])
+    run.make_passes(61, 300)
+    assert "average" in wire.replies[-1] and run.loss() < 1.2 * saved["final_loss"]
 
 
 def test_what_format_1_had_said_and_the_sizes_that_had_fitted_move_to_the_chain(wire):

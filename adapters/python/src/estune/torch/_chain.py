@@ -34,7 +34,7 @@ class Chain:
         self.first_state: str | None = None
         self.events: list[dict[str, Any]] = []
         self.event_counts = Counter[str]()
-        self.plan: dict[str, float] | None = None
+        self.plan: dict[str, Any] | None = None
 
         def start() -> dict[str, Any]:
             self._pipe = Pipe("--terse", "--quiet", *flags)
@@ -91,7 +91,9 @@ class Chain:
             logger.log(logging.WARNING if "warning" in event else logging.INFO, "estune: %s", event["message"])
         step_size, batch_size = float(reply.get("step_size", 0)), reply.get("next_batch_size", 0)
         skip, stop, keep, go_back = "skip" in reply, "stop" in reply, "keep" in reply, "go_back" in reply
-        return Decision(step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()), reply.get("average"))
+        return Decision(
+            step_size, batch_size, skip, stop, keep, go_back, reply.get("measure", ()), reply.get("average")
+        )
 
     def close(self) -> None:
         """The state and the signals can still be read afterwards."""
