@@ -131,4 +131,5 @@ if __name__ == "__main__":
     results["lightning"] = under_lightning()
     results["accelerate"] = under_accelerate()
     (folder / f"{rank}.json").write_text(json.dumps(results))
+    dist.barrier()  # A rank that ends while gloo still works on a tensor aborts.
     dist.destroy_process_group()

@@ -44,12 +44,11 @@ def with_transformers(name, adapt=lambda trainer: trainer):
     return {"rows": whole.rows, **outcome(whole.model, resumed.model)}
 
 
-def with_lightning(name, strategy, kind=lightning_jobs.Regression):
+def with_lightning(name, strategy, kind=lightning_jobs.Regression, config=None):
     def fit(*callbacks, **arguments):
         return lightning_jobs.fit(*callbacks, module=kind(1), max_epochs=3, devices=2, strategy=strategy(), **arguments)
 
     saver = ModelCheckpoint(name, "{epoch}", save_top_k=-1)
-    config = {"settings": {"batchgrowth": {"room": 100}}}  # So that the batch grows under every optimizer.
     whole = fit(Tune(log=f"{name}.jsonl", config=config), saver, enable_checkpointing=True)
     resumed = fit(Tune(config=config), resume=f"{name}/epoch=1.ckpt")
     return {"rows": whole.rows, **outcome(whole, resumed)}
@@ -104,7 +103,10 @@ JOBS = {
     "lightning": lambda name: with_lightning(name, lambda: "ddp"),
     "accelerate": with_accelerate,
     "sampler": with_a_growing_sampler,
-    "lightning-zero": lambda name: with_lightning(name, lambda: "ddp", WithZero),
+    # Its noise scale is near what growth needs, so that must be fresh.
+    "lightning-zero": lambda name: with_lightning(
+        name, lambda: "ddp", WithZero, {"settings": {"esfit": {"interval": 5}}}
+    ),
     "lightning-fsdp2": lambda name: with_lightning(name, lambda: ModelParallelStrategy(2, 1), Sharded),
     "transformers-fsdp2": lambda name: with_transformers(name, turn_on_fsdp),
 }
