@@ -38,7 +38,7 @@ func (s *Server) withPlan(e *zerolog.Event) *zerolog.Event {
 	if !ok || !s.options.Ahead {
 		return e
 	}
-	fields := number(e.CreateDict(), "step_size", plan.StepSize)
+	fields := number(e.CreateDict().Int("steps", plan.Steps).Int("batch_size", plan.BatchSize), "step_size", plan.StepSize)
 	if plan.ShrinkAbove > 0 {
 		number(fields, "shrink_above", plan.ShrinkAbove)
 	}

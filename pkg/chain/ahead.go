@@ -1,6 +1,9 @@
 package chain
 
-import "math"
+import (
+	"math"
+	"slices"
+)
 
 // Plan is an update that is decided before its gradient is known, so that a loop on an accelerator need not wait for
 // its numbers. Such a loop does this once it has queued the gradient of step k:
@@ -11,11 +14,17 @@ import "math"
 //  3. If Chain.Plan has a plan, it queues the update under that, and goes on to step k+1 with step k unreported.
 //     Otherwise it reads the numbers, calls Chain.Step and acts on the Decision, as every other loop does.
 //
-// A loop may pass over any plan. It may report a late step sooner, as it must before Chain.Save, and no decision
-// changes by that. A late step's Decision never has Keep, GoBack or a new batch size, and its Measure has only what can
-// be taken after the gradient: the metric, the distance and the weights. The rest is put off to the next step, which
-// has no plan.
+// A plan may hold for several steps, which a loop can report together after the last of them, or after one that the plan
+// has left out, as that ends it. It may report them sooner, as it must before Chain.Save, and no decision changes by that.
+// A loop may pass over a plan at any step. One that has its numbers at hand does so on the last, which costs it nothing.
+//
+// A late step's Decision never has Keep, GoBack or a new batch size. Its Measure is empty until the plan's last step, and
+// then has only what can be taken after the gradient: the metric, the distance and the weights. The rest is put off to
+// the next step, which has no plan.
 type Plan struct {
+	// Steps is how many updates the plan has left. They are of BatchSize samples; a loop passes over it for any other batch.
+	Steps     int `json:"steps,omitzero"`
+	BatchSize int `json:"batch_size,omitzero"`
 	// StepSize is the learning rate, or its ceiling if there is an OwnFactor.
 	StepSize float64 `json:"step_size"`
 	// ShrinkAbove, unless it is 0, is the Euclidean ‖g‖² beyond which StepSize is multiplied by ShrinkAbove/‖g‖².
@@ -65,8 +74,12 @@ type Outlook struct {
 }
 
 const (
-	// The firstSteps differ too much from one another to be planned.
-	firstSteps = 10
+	// Plans need leastCalm steps that went as foreseen, which leaves out the start of any run. A step is a surprise if
+	// the foreseen size exceeds its own by over that share of it. The outliers that cause this tend to come again, so each
+	// further share takes back penalty steps, up to longestPenalty times the run so far.
+	leastCalm, surprise, penalty, longestPenalty = 50, 0.1, 500, 4
+	// A plan is for at most longestPlan steps, 1/calmDivisor of the calm ones and 1/restDivisor of what is left.
+	longestPlan, calmDivisor, restDivisor = 8, 25, 60
 	// measuredAfter is what a loop can still measure when the gradient has been taken.
 	measuredAfter = MeasureMetric | MeasureDistance | MeasureWeights
 )
@@ -89,11 +102,15 @@ type draft struct {
 	Plan
 	wait, followsOwn bool
 	// batchSize is the one in force before the step.
-	batchSize int
+	batchSize  int
+	gradNormSq float64
 }
 
-func newDraft(batchSize int) draft {
-	return draft{Plan: Plan{StepSize: MaxMagnitude, MaxLoss: math.MaxFloat32, MaxGradNormSq: math.MaxFloat32}, followsOwn: true, batchSize: batchSize}
+func newDraft(in *Input) draft {
+	return draft{
+		Plan:       Plan{BatchSize: in.Observation.BatchSize, StepSize: MaxMagnitude, MaxLoss: math.MaxFloat32, MaxGradNormSq: math.MaxFloat32},
+		followsOwn: true, batchSize: in.Decision.BatchSize, gradNormSq: in.Observation.GradNormSq,
+	}
 }
 
 func (d *draft) add(role Role, stepSize Value, o *Outlook) {
@@ -104,6 +121,9 @@ func (d *draft) add(role Role, stepSize Value, o *Outlook) {
 	}
 	if o.ShrinkAbove > 0 {
 		d.ShrinkAbove = min(o.ShrinkAbove, math.MaxFloat32)
+	}
+	if role == StepScheduler && d.ShrinkAbove > 0 {
+		stepSize.number *= max(1, d.gradNormSq/d.ShrinkAbove) // This step's own shrinking must not carry over.
 	}
 	if stepSize.known && (role != StepScheduler || !o.FollowsOwn) {
 		d.StepSize, d.followsOwn = min(d.StepSize, stepSize.number), d.followsOwn && role != StepScheduler
@@ -131,21 +151,32 @@ func (c *Chain) lookAhead() {
 	if o.Late && !d.Skip && p.Plan.Skips(o.Loss, o.GradNormSq) {
 		c.skip("", "the loss or the gradient is beyond the bounds of its plan")
 	}
+	p.Foreseen = c.foresee()
 	next := c.nextPlan()
 	if !d.Skip || d.GoBack {
 		p.PutOff = putOff{}
 	}
 	if o.Late {
 		c.settleLate()
+		if !d.Skip && p.Plan.Steps > 1 {
+			next = p.Plan
+			next.Steps--
+			p.PutOff.Measure, d.Measure = p.PutOff.Measure|d.Measure, 0
+		}
 	}
 	p.Plan = next
 }
 
-func (c *Chain) nextPlan() Plan {
-	o, d, next := &c.in.Observation, &c.in.Decision, c.draft.Plan
-	isOrdinary := !d.Skip && !d.Stop && d.Measure&^measuredAfter == 0 && d.BatchSize == c.draft.batchSize && (!d.Keep || !o.Late)
-	if !isOrdinary || c.draft.wait || c.in.Step+1 < firstSteps || o.Optimizer.TrialStep > 0 || d.StepSize == 0 {
+// foresee returns the step's own view of the next, and counts the steps that went as foreseen.
+func (c *Chain) foresee() Plan {
+	o, d, p, next := &c.in.Observation, &c.in.Decision, &c.progress, c.draft.Plan
+	if d.Skip || d.StepSize == 0 {
 		return Plan{}
+	}
+	excess := p.Foreseen.Rate(o.GradNormSq, o.OwnStepSize.number)/d.StepSize - 1 - surprise
+	// Neither a probe nor a batch of another size is ever planned.
+	if p.Calm++; excess > 0 && o.BatchSize == p.Foreseen.BatchSize && !c.in.Requested.Has(MeasureProbe) {
+		p.Calm = min(p.Calm, -int64(min(penalty*excess, longestPenalty*float64(c.in.Step))))
 	}
 	if next.Average = d.Average; c.draft.followsOwn {
 		if next.OwnFactor = d.WantedStepSize / o.OwnStepSize.number; !usable(next.OwnFactor) || next.OwnFactor == 0 {
@@ -155,20 +186,41 @@ func (c *Chain) nextPlan() Plan {
 			next.ShrinkAbove = 0
 		}
 	}
-	if next.ShrinkAbove > 0 && o.GradNormSq > next.ShrinkAbove {
-		// This step's own shrinking must not carry over. A bound may have had none, so the last plan stays the ceiling.
-		next.StepSize = max(next.StepSize, min(next.StepSize*o.GradNormSq/next.ShrinkAbove, c.progress.Plan.StepSize))
-	}
 	return next
+}
+
+func (c *Chain) nextPlan() Plan {
+	o, d, next := &c.in.Observation, &c.in.Decision, c.progress.Foreseen
+	isOrdinary := !d.Stop && d.Measure&^measuredAfter == 0 && (!d.Keep || !o.Late) &&
+		d.BatchSize == c.draft.batchSize && o.BatchSize == c.progress.Last.Size
+	if !isOrdinary || c.draft.wait || c.progress.Calm < leastCalm || o.Optimizer.TrialStep > 0 || next == (Plan{}) {
+		return Plan{}
+	}
+	next.Steps = c.planLength()
+	return next
+}
+
+func (c *Chain) planLength() int {
+	if slices.ContainsFunc(c.links[:c.deciders], func(l *link) bool { return !l.spec.Patient }) {
+		return 1
+	}
+	o, steps := &c.in.Observation, min(longestPlan, float64(c.progress.Calm)/calmDivisor)
+	if o.Budget > 0 {
+		steps = min(steps, float64(o.Budget-c.in.Samples)/float64(o.BatchSize)/restDivisor)
+	}
+	return max(1, int(steps))
 }
 
 func (c *Chain) settleLate() {
 	o, d, p := &c.in.Observation, &c.in.Decision, &c.progress
+	if d.Skip && !d.GoBack {
+		return // What was owed still is.
+	}
 	p.PutOff = putOff{Measure: (d.Measure &^ measuredAfter).withImplied(), Keep: d.Keep, GoBack: d.GoBack}
 	if d.GoBack {
 		p.PutOff.StepRule, p.PutOff.StepReason = d.StepRule, d.StepReason
 		d.Skip = o.NonFinite || p.Plan.Skips(o.Loss, o.GradNormSq)
-	} else if !d.Skip && d.BatchSize != c.draft.batchSize {
+	} else if d.BatchSize != c.draft.batchSize {
 		p.PutOff.BatchSize, p.PutOff.BatchRule, p.PutOff.BatchReason = d.BatchSize, d.BatchRule, d.BatchReason
 		d.BatchSize, d.BatchRule, d.BatchReason = c.draft.batchSize, p.Batch.Rule, ""
 	}

@@ -12,11 +12,11 @@ var (
 	late   = chain.Observation{Loss: 1, BatchSize: 8, GradNormSq: 2, CanGoBack: true, OwnStepSize: chain.Known(0.5), Late: true}
 )
 
-// planning returns a chain that has made the ten steps before its first plan.
+// planning returns a chain that has made the 50 steps before its first plan.
 func planning(t *testing.T, plugins ...chain.Plugin) *chain.Chain {
 	t.Helper()
 	c := build(t, plugins...)
-	for i := range 10 {
+	for i := range 50 {
 		if _, ok := c.Plan(); ok {
 			t.Fatalf("step %d has a plan", i)
 		}
@@ -30,11 +30,11 @@ func TestALateStepIsLoggedAsItWasPlanned(t *testing.T) {
 	c := planning(t,
 		plugin("rising", chain.StepScheduler, func(in *chain.Input, out *chain.Output) { out.StepSize = chain.Known(float64(in.Step + 1)) }),
 		plugin("log", chain.Sink, func(in *chain.Input, _ *chain.Output) { logged = in.Decision.StepSize }))
-	if d := step(t, c, late); d.StepSize != 10 || logged != 10 || d.Limited() {
-		t.Errorf("the late step is %+v, and was logged as %g; want the size of the step before, 10", d, logged)
+	if d := step(t, c, late); d.StepSize != 50 || logged != 50 || d.Limited() {
+		t.Errorf("the late step is %+v, and was logged as %g; want the size of the step before, 50", d, logged)
 	}
-	if d := step(t, c, onTime); d.StepSize != 12 {
-		t.Errorf("a step that passes over its plan has the size %g; want 12", d.StepSize)
+	if d := step(t, c, onTime); d.StepSize != 52 {
+		t.Errorf("a step that passes over its plan has the size %g; want 52", d.StepSize)
 	}
 }
 
@@ -94,7 +94,7 @@ func TestWhatALateStepAsksForIsPutOffAcrossASave(t *testing.T) {
 	} {
 		once := func() *fake {
 			return plugin("once", test.role, func(in *chain.Input, out *chain.Output) {
-				if in.Step == 10 {
+				if in.Step == 50 {
 					*out = test.ask
 				}
 			})
@@ -120,5 +120,97 @@ func TestWhatALateStepAsksForIsPutOffAcrossASave(t *testing.T) {
 		if d := step(t, resumed, onTime); name != "batch" && test.isDone(d) {
 			t.Errorf("%s: it is asked for twice", name)
 		}
+	}
+}
+
+func patient(f *fake) *fake { f.spec.Patient = true; return f }
+
+// settledOn returns a chain that has made 300 steps of o.
+func settledOn(t *testing.T, o chain.Observation, plugins ...chain.Plugin) *chain.Chain {
+	t.Helper()
+	c := build(t, plugins...)
+	for range 300 {
+		step(t, c, o)
+	}
+	return c
+}
+
+func TestAPlanIsForSeveralStepsIfAllArePatientAndTheEndIsFar(t *testing.T) {
+	for name, test := range map[string]struct {
+		other *fake
+		left  int64
+		want  int
+	}{
+		"patient":      {patient(plugin("other", chain.Monitor, nil)), 1000, 8},
+		"near the end": {patient(plugin("other", chain.Monitor, nil)), 200, 3},
+		"impatient":    {plugin("other", chain.Monitor, nil), 1000, 1},
+		"a sink":       {plugin("other", chain.Sink, nil), 1000, 8},
+	} {
+		o := onTime
+		o.Budget = (300 + test.left) * 8
+		if plan, _ := settledOn(t, o, test.other, patient(plugin("steady", chain.StepScheduler, stepOf(1)))).Plan(); plan.Steps != test.want {
+			t.Errorf("%s: the plan is %+v; want %d steps", name, plan, test.want)
+		}
+	}
+}
+
+func TestALongPlanHoldsAndGathersWhatIsAskedOnTheWay(t *testing.T) {
+	c := settledOn(t, onTime, patient(plugin("rising", chain.StepScheduler, func(in *chain.Input, out *chain.Output) {
+		out.StepSize, out.Measure = chain.Known(float64(in.Step+1)), map[int64]chain.Measure{301: chain.MeasureDistance, 303: chain.MeasureProbe}[in.Step]
+	})))
+	for i := range 8 {
+		want := map[int]chain.Measure{7: chain.MeasureDistance | chain.MeasureMetric}[i]
+		if d := step(t, c, late); d.StepSize != 300 || d.Measure != want {
+			t.Errorf("late step %d is %+v; want the size 300 and the measurements %v", i, d, want.Names())
+		}
+	}
+	if _, ok := c.Plan(); ok || step(t, c, onTime).Measure != chain.MeasureProbe {
+		t.Error("the step after the plan does not wait and start the probe")
+	}
+}
+
+func TestASkipEndsALongPlanAndLosesNoRequest(t *testing.T) {
+	c := settledOn(t, onTime, patient(plugin("once", chain.Monitor, func(in *chain.Input, out *chain.Output) {
+		out.Measure = map[int64]chain.Measure{300: chain.MeasureProbe}[in.Step]
+	})))
+	bad := late
+	bad.Loss = math.NaN()
+	step(t, c, late)
+	step(t, c, bad)
+	if _, ok := c.Plan(); ok || step(t, c, onTime).Measure != chain.MeasureProbe {
+		t.Error("the step after the skip does not wait and start the probe")
+	}
+}
+
+func TestASurpriseStopsPlansForLongerTheLargerItIs(t *testing.T) {
+	for fall, want := range map[float64]int{1.05: 0, 1.125: 62, 1.625: 312, 100: 1250} {
+		c := settledOn(t, onTime, plugin("dipping", chain.StepScheduler, func(in *chain.Input, out *chain.Output) {
+			out.StepSize = chain.Known(1 / max(1, map[int64]float64{300: fall}[in.Step]))
+		}))
+		waited := -1
+		for ok := false; !ok; waited++ {
+			step(t, c, onTime)
+			_, ok = c.Plan()
+		}
+		if waited != want {
+			t.Errorf("after a step %g times too large, %d had no plan; want %d", fall, waited, want)
+		}
+	}
+}
+
+func TestAShortBatchLeavesNoPlanForTheFullOnes(t *testing.T) {
+	c := settledOn(t, onTime, plugin("by size", chain.StepScheduler, func(in *chain.Input, out *chain.Output) {
+		out.StepSize = chain.Known(float64(in.Observation.BatchSize))
+	}))
+	short := onTime
+	short.BatchSize = 1
+	step(t, c, short)
+	if plan, ok := c.Plan(); ok {
+		t.Errorf("the plan after a short batch is %+v", plan)
+	}
+	step(t, c, onTime)
+	step(t, c, onTime)
+	if plan, _ := c.Plan(); plan.StepSize != 8 || plan.BatchSize != 8 {
+		t.Errorf("two full batches later the plan is %+v", plan)
 	}
 }

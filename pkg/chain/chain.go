@@ -43,6 +43,9 @@ type progress struct {
 	// Plan is for the coming step.
 	Plan   Plan   `json:"plan,omitzero"`
 	PutOff putOff `json:"put_off,omitzero"`
+	// Foreseen is what the latest step expects of the next, plan or no plan. Calm counts the steps that went so.
+	Foreseen Plan  `json:"foreseen,omitzero"`
+	Calm     int64 `json:"calm,omitzero"`
 }
 
 // Chain is a set of plugins in working order. It is not safe for concurrent use.
@@ -138,7 +141,7 @@ func (c *Chain) begin(o *Observation) {
 	own := o.OwnStepSize.Or(0)
 	in.Decision = Decision{StepSize: own, WantedStepSize: own}
 	c.settleBatch()
-	o, c.draft = &in.Observation, newDraft(in.Decision.BatchSize)
+	o, c.draft = &in.Observation, newDraft(in)
 	o.Late = o.Late && p.Plan != Plan{} // A replay under other settings may have made no plan.
 	if o.NonFinite = !o.isFinite(); !o.NonFinite {
 		c.measureOptimizer(o)

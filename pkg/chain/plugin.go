@@ -52,6 +52,9 @@ type Spec struct {
 	Provides    []Signal
 	// FirstMeasure is asked of the run's first step.
 	FirstMeasure Measure
+	// Patient says that a loop may act on the plugin's output some steps late, so that a Plan can hold for several. A
+	// patient Screen never narrows the bounds of its Outlook.
+	Patient bool
 	// StateVersion is saved with the state. State of a later version is refused.
 	StateVersion int
 }

@@ -74,7 +74,7 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 2, FirstMeasure: chain.MeasureWeights,
+		Name: Name, Role: chain.Monitor, Patient: true, StateVersion: 2, FirstMeasure: chain.MeasureWeights,
 		Doc:      "Finds the step size that the run's measurements support, with its warm-up and decay.",
 		Needs:    []chain.Signal{signals.LossSlope, signals.SecondMoment},
 		Uses:     []chain.Signal{signals.LossSlopeError, signals.LongSecondMoment, signals.Persistence, signals.NoiseScale, signals.L},

@@ -8,7 +8,7 @@ import (
 
 const (
 	// The distance is measured each time the run has grown by 1/distanceDivisor, and at least every maxDistanceGap steps.
-	distanceDivisor = 12
+	distanceDivisor = 6
 	maxDistanceGap  = 100
 	// A preconditioner takes time to meet every weight, so the norm is measured over normSteps, for as long as the
 	// distance is under nearStart of it.

@@ -65,7 +65,7 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.BatchScheduler, StateVersion: 1,
+		Name: Name, Role: chain.BatchScheduler, Patient: true, StateVersion: 1,
 		Doc:   "Doubles the batch while the fitted noise says that this pays.",
 		Needs: []chain.Signal{signals.NoiseScale},
 		Uses:  []chain.Signal{signals.AutoStep, signals.L},

@@ -66,7 +66,7 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (p *Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 2,
+		Name: Name, Role: chain.Monitor, Patient: true, StateVersion: 2,
 		Doc:      "Fits A, B and C of the Expected Smoothness model, f* and each term's share of the noise, and estimates the noise scale.",
 		Uses:     []chain.Signal{signals.L},
 		Provides: es.Signals(),

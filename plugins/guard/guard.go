@@ -52,7 +52,7 @@ func New() *Plugin { return &Plugin{} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Limit, StateVersion: 2,
+		Name: Name, Role: chain.Limit, Patient: true, StateVersion: 2,
 		Doc:      "Puts the automatic step size in place of the loop's own if that does harm, or is sure to.",
 		Needs:    []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay},
 		Uses:     []chain.Signal{signals.SupportedStep, signals.LossMean, signals.LossSpread},

@@ -14,7 +14,7 @@ const (
 	settleSteps, outlier = 10, 4
 	// A preconditioned optimizer is asked for its norm each time the run has grown by 1/metricDivisor, and at least
 	// every maxMetricGap steps.
-	metricDivisor = 8
+	metricDivisor = 6
 	maxMetricGap  = 12
 	// The long mean weighs the first steps equally, so that a short run remembers its gradients at their largest. The power
 	// of t in the weights then rises by 1 every longSteps, to longPower.

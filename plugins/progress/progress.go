@@ -28,7 +28,7 @@ func New() *Plugin { return &Plugin{} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 2, FirstMeasure: chain.MeasureMetric,
+		Name: Name, Role: chain.Monitor, Patient: true, StateVersion: 2, FirstMeasure: chain.MeasureMetric,
 		Doc: "Estimates how fast the loss falls, how it scatters and wanders, and the gradient's second moment.",
 		Provides: []chain.Signal{
 			signals.LossMean, signals.LossSlope, signals.LossSlopeError, signals.LossSpread, signals.Persistence,

@@ -82,7 +82,7 @@ func New(acts bool) *Plugin { return &Plugin{acts: acts} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Supervisor, StateVersion: 1,
+		Name: Name, Role: chain.Supervisor, Patient: true, StateVersion: 1,
 		Doc:      "Takes a run that has collapsed back to good weights and a lower step, and warns of one that stays far above its best.",
 		Uses:     []chain.Signal{signals.AutoStep, signals.WarmUp, signals.Decay, signals.Overruled},
 		Provides: []chain.Signal{signals.Recoveries, signals.Setback},
@@ -179,7 +179,9 @@ func (s *state) inquire(in *chain.Input, out *chain.Output) (isHelpless bool) {
 		}
 	}
 	if s.HasCopy && q.HasLeapt && q.Answered < comparisons && q.Asked < 2*comparisons {
-		q.Asked, out.Measure = q.Asked+1, chain.MeasureKeptLoss
+		if out.Measure = chain.MeasureKeptLoss; !o.Late || q.Asked == 0 { // Late steps ask in vain.
+			q.Asked++
+		}
 		return false
 	}
 	defer func() { *q = suspicion{} }()

@@ -23,7 +23,7 @@ func New() *Plugin { return &Plugin{} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 1,
+		Name: Name, Role: chain.Monitor, Patient: true, StateVersion: 1,
 		Doc:      "Names the term that holds most of the noise: suboptimality, geometry or baseline.",
 		Provides: []chain.Signal{signals.Regime},
 	}

@@ -22,8 +22,9 @@ const (
 	window          = 5
 	// unanswered is the number of requests after which a loop is taken to have no probes.
 	unanswered = 7
-	// The gap before a probe is gapShare of the steps so far, so that a short run has few.
-	gapShare = 0.6
+	// The gap before a probe is gapShare of the steps so far and at least leastGap, so that a short run has few. One
+	// with less than endShare of a gap to go has no use for another.
+	gapShare, leastGap, endShare = 0.6, 3, 0.5
 )
 
 type state struct {
@@ -55,7 +56,7 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Monitor, StateVersion: 1,
+		Name: Name, Role: chain.Monitor, Patient: true, StateVersion: 1,
 		Doc:      "Estimates L, the curvature along recent updates, from probes.",
 		Provides: []chain.Signal{signals.L},
 	}
@@ -81,9 +82,20 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	if in.Requested.Has(chain.MeasureProbe) {
 		s.Waiting = 0
 	}
-	if s.Waiting++; s.Waiting >= min(p.interval, int64(gapShare*s.Age)) {
+	if s.Waiting++; p.isDue(in) {
 		out.Measure = chain.MeasureProbe
 	}
 	s.Age++
 	return nil
+}
+
+func (p *Plugin) isDue(in *chain.Input) bool {
+	s, o := &p.State, &in.Observation
+	gap := gapShare * s.Age
+	if s.Probes > 0 {
+		gap = max(gap, leastGap)
+	}
+	gap = min(gap, float64(p.interval))
+	left := float64(o.Budget-in.Samples) / float64(o.BatchSize)
+	return s.Waiting >= int64(gap) && (left <= 0 || left >= endShare*gap)
 }

@@ -44,7 +44,7 @@ func TestLIsAMeanOverAboutFiveProbes(t *testing.T) {
 	plugintest.Near(t, "L after a sixth", r.Number(signals.L), 5, 1e-12)
 }
 
-func TestTheGapBetweenProbesGrowsFromOneToTheInterval(t *testing.T) {
+func TestTheGapBetweenProbesGrowsToTheInterval(t *testing.T) {
 	for interval, want := range map[int]int{0: 100, 7: 7} {
 		r, last := newRig(t, interval), -1
 		var gaps []int
@@ -53,7 +53,7 @@ func TestTheGapBetweenProbesGrowsFromOneToTheInterval(t *testing.T) {
 				gaps, last = append(gaps, k-last), k
 			}
 		}
-		if !slices.Equal(gaps[:6], []int{1, 1, 1, 1, 3, 7}) || !slices.IsSorted(gaps) || slices.Max(gaps) != want || len(r.Events) > 0 {
+		if !slices.Equal(gaps[:3], []int{3, 3, 6}) || !slices.IsSorted(gaps) || slices.Max(gaps) != want || len(r.Events) > 0 {
 			t.Errorf("interval %d: the gaps are %v, and the events %v", interval, gaps, r.Events)
 		}
 	}
@@ -83,5 +83,22 @@ func TestLGoesBackWithTheWeights(t *testing.T) {
 func TestANegativeIntervalIsRefused(t *testing.T) {
 	if _, err := smoothness.New(smoothness.Settings{Interval: -1}); err == nil {
 		t.Error("it was accepted")
+	}
+}
+
+func TestAShortRunHasFewProbesAndNoneNearItsEnd(t *testing.T) {
+	for length, want := range map[int][]int{40: {1, 4, 7, 16}, 100: {1, 4, 7, 16, 38}} {
+		r, o := newRig(t, 0), chain.Observation{}
+		var probed []int
+		for k := range length {
+			o.BatchSize, o.Budget = 1, int64(length)
+			isAsked := r.Step(o).Measure.Has(chain.MeasureProbe)
+			if o.Probe = (chain.Probe{}); isAsked {
+				o, probed = probing(1), append(probed, k+1)
+			}
+		}
+		if !slices.Equal(probed, want) {
+			t.Errorf("a run of %d steps probes %v; want %v", length, probed, want)
+		}
 	}
 }

@@ -61,7 +61,7 @@ func New(s Settings) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Screen, StateVersion: 2,
+		Name: Name, Role: chain.Screen, Patient: true, StateVersion: 2,
 		Doc: "Skips a step whose gradient or loss is far beyond all that the run has seen.",
 	}
 }

@@ -105,7 +105,9 @@ func TestThePlanSkipsWhatTheScreenWould(t *testing.T) {
 			}
 			usual := norm(1)
 			usual.OwnStepSize = chain.Known(1)
-			r.Step(usual)
+			for range 50 {
+				r.Step(usual)
+			}
 			if plan, ok := r.Plan(); !ok || plan.Skips(o.Loss, o.GradNormSq) != r.Step(o).Skip {
 				t.Errorf("the plan %+v and the screen differ on a loss of %g at ‖g‖² = %g", plan, o.Loss, o.GradNormSq)
 			}

@@ -12,9 +12,10 @@ const Name = "cap"
 const (
 	// margin keeps the step strictly below the cap, as Theorem 1 requires.
 	margin = 0.99
-	// A step over nearShare of the cap has L measured every nearInterval steps.
-	nearShare    = 0.5
-	nearInterval = 10
+	// A step over nearShare of the cap has L measured each time the run has grown by 1/gapDivisor, within leastGap to
+	// longestGap steps.
+	nearShare                        = 0.5
+	gapDivisor, leastGap, longestGap = 7, 10, 100
 	// A step that is untestedRatio times any that has been probed is probed at once, unless it is under farShare of the cap.
 	untestedRatio, farShare = 2, 0.1
 )
@@ -37,7 +38,7 @@ func New(enforce bool) *Plugin { return &Plugin{enforce: enforce} }
 // Spec implements chain.Plugin.
 func (*Plugin) Spec() chain.Spec {
 	return chain.Spec{
-		Name: Name, Role: chain.Limit, StateVersion: 1,
+		Name: Name, Role: chain.Limit, Patient: true, StateVersion: 1,
 		Doc:      "Keeps the step size below 2/(L·B), in its momentum or Adam form where that applies.",
 		Needs:    []chain.Signal{signals.L},
 		Uses:     []chain.Signal{signals.B},
@@ -61,10 +62,11 @@ func (p *Plugin) Step(in *chain.Input, out *chain.Output) error {
 	out.StepSize, out.Reason = chain.Known(margin*limit), "the step must stay below 2/(L·B)"
 
 	s, step := &p.State, min(in.Decision.StepSize, limit)
-	if s.SinceProbe = min(s.SinceProbe+1, nearInterval); in.Requested.Has(chain.MeasureProbe) {
+	gap := int(max(leastGap, min(longestGap, in.Step/gapDivisor)))
+	if s.SinceProbe = min(s.SinceProbe+1, gap); in.Requested.Has(chain.MeasureProbe) {
 		s.SinceProbe = 1
 	}
-	if step > max(untestedRatio*s.Tested, farShare*limit) || step > nearShare*limit && s.SinceProbe == nearInterval {
+	if step > max(untestedRatio*s.Tested, farShare*limit) || step > nearShare*limit && s.SinceProbe == gap {
 		s.Tested, out.Measure = max(s.Tested, step), chain.MeasureProbe
 	}
 	return nil

@@ -56,7 +56,7 @@ func New(s Settings, own bool) (*Plugin, error) {
 // Spec implements chain.Plugin.
 func (p *Plugin) Spec() chain.Spec {
 	spec := chain.Spec{
-		Name: Name, Role: chain.StepScheduler, StateVersion: 1,
+		Name: Name, Role: chain.StepScheduler, Patient: true, StateVersion: 1,
 		Doc: "Chooses the step size: the automatic one or the loop's own, under a schedule.",
 	}
 	if !p.own {

@@ -34,22 +34,33 @@ class Wire(contextlib.ExitStack):
     def __init__(self):
         super().__init__()
         self.lines, self.replies, self.forced = [], [], {}
-        real_ask, real_init = Pipe.ask, Pipe.__init__
+        real_put_off, real_catch_up, real_init = Pipe.put_off, Pipe.catch_up, Pipe.__init__
 
-        def ask(pipe, line):
-            reply = real_ask(pipe, line) | self.forced
-            if "step_size" in self.forced:  # It is for the optimizer as it is.
-                reply.pop("average", None)
+        def put_off(pipe, line):
+            real_put_off(pipe, line)
             if "command" not in line:
                 self.lines.append(line)
-                self.replies.append(reply)
-            return reply
+
+        def catch_up(pipe):
+            lines, replies = list(pipe._unsent), [reply | self.forced for reply in real_catch_up(pipe)]
+            for line, reply in zip(lines, replies, strict=True):
+                if "step_size" in self.forced:  # It is for the optimizer as it is.
+                    reply.pop("average", None)
+                if self.forced:
+                    reply.pop("plan", None)
+                if "command" not in line:
+                    self.replies.append(reply)
+            return replies
 
         def init(pipe, *flags):
             self.lines, self.replies = [], []
             real_init(pipe, *flags)
 
-        self.enter_context(mock.patch.multiple(Pipe, ask=ask, __init__=init))
+        self.enter_context(mock.patch.multiple(Pipe, put_off=put_off, catch_up=catch_up, __init__=init))
+
+    def reply(self):
+        """That of the latest step, unless it has yet to be sent."""
+        return self.replies[-1] if len(self.replies) == len(self.lines) else {}
 
     def steps(self):
         return [reply["step_size"] for reply in self.replies]

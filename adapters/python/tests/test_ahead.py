@@ -1,4 +1,4 @@
-"""Updates by the chain's plan. The CPU stands in for a GPU, so that the same code runs."""
+"""Updates that a GPU makes by the chain's plan. The CPU stands in for one, so that the same code runs."""
 
 import copy
 import math
@@ -60,9 +60,9 @@ class Reads(TorchDispatchMode):
 def test_an_ordinary_step_reads_only_what_the_step_before_has_sent(wire, monkeypatch, name):
     (model, opt), lists, tolist = start(name), [], torch.Tensor.tolist
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: lists.append(tensor) or tolist(tensor))
-    train(model, opt, 200)
+    train(model, opt, 400)
     ordinary = 0
-    for k in range(200, 260):
+    for k in range(400, 460):
         owed, lists[:] = k - len(wire.lines), []
         with Reads(opt) as reads:
             one_step(model, opt, *batch(k), closure=k % 2, after=clip(model) if name == "adamw" else int)
@@ -76,9 +76,9 @@ def test_an_ordinary_step_reads_only_what_the_step_before_has_sent(wire, monkeyp
 @pytest.mark.parametrize("mode", ["auto", "guard"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_log_has_the_rates_that_were_applied(tmp_path, name, mode):
-    model, opt = start(name, mode=mode, total_steps=150, config=PLAIN, log=tmp_path / "run.jsonl")
-    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.99)
-    for k in range(150):
+    model, opt = start(name, mode=mode, total_steps=400, config=PLAIN, log=tmp_path / "run.jsonl")
+    schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.996)
+    for k in range(400):
         train(model, opt, [k])
         schedule.step()
     assert opt.done
@@ -135,33 +135,34 @@ def test_a_bad_gradient_reaches_neither_the_weights_nor_the_state(wire, name, fa
 
 
 @pytest.mark.parametrize("name", ["momentum", "adamw", "rmsprop"])
-def test_reading_a_step_early_and_resuming_change_nothing(name):
+def test_reading_a_step_early_and_resuming_change_nothing(wire, name):
     def run(between):
-        model, opt = start(name, total_steps=120, merge_steps=True)
-        for k in range(120):
-            train(model, opt, [k], after=clip(model) if k > 70 else int)
+        model, opt = start(name, total_steps=500, merge_steps=True)
+        for k in range(500):
+            train(model, opt, [k], after=clip(model) if k > 300 else int)
             opt = between(k, model, opt)
         opt.close()
         return flat(model.parameters())
 
     def resume(k, model, opt):
-        if k % 20 < 19:
+        if k % 60 < 59:
             return opt
         state = through_a_file(opt.state_dict())
         opt.close()
-        opt = wrap(OPTIMIZERS[name](model), total_steps=120, batch_size=16, merge_steps=True)
+        opt = wrap(OPTIMIZERS[name](model), total_steps=500, batch_size=16, merge_steps=True)
         opt.load_state_dict(state)
         return opt
 
     want = run(lambda k, model, opt: opt)
+    assert any("late" in line for line in wire.lines)
     assert torch.equal(run(lambda k, model, opt: opt.metrics() and opt), want)
     assert torch.equal(run(resume), want)
 
 
 def test_an_optimizer_from_elsewhere_waits(wire):
     model = smooth()
-    train(model, wrap(type("Own", (AdamW,), {})(model.parameters())), 80)
-    assert any("plan" in reply for reply in wire.replies) and not any("late" in line for line in wire.lines)
+    train(model, wrap(type("Own", (AdamW,), {})(model.parameters()), mode="monitor"), 80)
+    assert len(wire.lines) == 80 and any("plan" in reply for reply in wire.replies)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

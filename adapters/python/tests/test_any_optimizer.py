@@ -19,7 +19,7 @@ from estune.torch import wrap
 
 STEPS = 200
 # In 200 steps these end at 1.3 to 2.4 times the loss of the best rate, as their momentum lasts for much of such a run.
-LONGER = dict.fromkeys(("muon", "lion", "sparse adam"), 1000)
+LONGER = dict.fromkeys(("muon", "muon and adamw", "lion", "sparse adam"), 1000)
 every_optimizer = pytest.mark.parametrize("name", ALL)
 cached_batch = functools.cache(batch)
 

@@ -28,8 +28,8 @@ def put(model, weights):
 @pytest.mark.parametrize("name", DIRECT)
 def test_the_weights_follow_the_logged_average(tmp_path, either_way, name):
     model = smooth()
-    opt = tuned(model, name, total_steps=150, batch_size=16, log=tmp_path / "run.jsonl")
-    got = train(model, opt, 150)
+    opt = tuned(model, name, total_steps=400, batch_size=16, log=tmp_path / "run.jsonl")
+    got = train(model, opt, 400)
     opt.close()
     assert opt.param_groups[0].items() >= OPTIMIZERS[name]([torch.zeros(1)]).defaults.items()
 
@@ -46,7 +46,8 @@ def test_the_weights_follow_the_logged_average(tmp_path, either_way, name):
         used.step()
         lead = (1 - shares["fade"]) * (lead + flat(other.parameters()) - weights)
     assert got.tolist() == near(flat(other.parameters()), 1e-4)
-    assert sum("average" in step for step in steps) > 120 and steps[-1]["average"]["push"] == -1
+    assert sum("average" in step for step in steps) > 370 and steps[-1]["average"]["push"] == -1
+    assert any("late" in step["observation"] for step in steps)
 
 
 def test_a_run_of_unknown_length_is_better_wherever_it_stops():

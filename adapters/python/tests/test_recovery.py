@@ -43,9 +43,9 @@ def test_a_collapse_goes_back_to_weights_moments_and_statistics(wire, caplog, op
             wreck(model, factor)
         before = copy.deepcopy((flat(model.parameters()), opt.wrapped.state_dict()["state"]))
         one_step(model, opt, *batch(k), **options)
-        if "keep" in wire.replies[-1]:
+        if "keep" in wire.reply():
             kept = *before, flat(model.buffers())
-        if "go_back" in wire.replies[-1]:
+        if "go_back" in wire.reply():
             now = flat(model.parameters()), opt.wrapped.state_dict()["state"], flat(model.buffers())
             torch.testing.assert_close(now, kept, rtol=0, atol=0)
             assert opt.skipped

@@ -288,6 +288,7 @@ type Spec struct {
 	FirstMeasure  uint32    `protobuf:"varint,7,opt,name=first_measure,json=firstMeasure,proto3" json:"first_measure,omitempty"`
 	StateVersion  int64     `protobuf:"varint,8,opt,name=state_version,json=stateVersion,proto3" json:"state_version,omitempty"`
 	Stateful      bool      `protobuf:"varint,9,opt,name=stateful,proto3" json:"stateful,omitempty"`
+	Patient       bool      `protobuf:"varint,10,opt,name=patient,proto3" json:"patient,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -381,6 +382,13 @@ func (x *Spec) GetStateVersion() int64 {
 func (x *Spec) GetStateful() bool {
 	if x != nil {
 		return x.Stateful
+	}
+	return false
+}
+
+func (x *Spec) GetPatient() bool {
+	if x != nil {
+		return x.Patient
 	}
 	return false
 }
@@ -1655,7 +1663,7 @@ const file_plugin_proto_rawDesc = "" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x10\n" +
 	"\x03doc\x18\x03 \x01(\tR\x03doc\"\x1e\n" +
 	"\bSettings\x12\x12\n" +
-	"\x04json\x18\x01 \x01(\tR\x04json\"\xba\x02\n" +
+	"\x04json\x18\x01 \x01(\tR\x04json\"\xd4\x02\n" +
 	"\x04Spec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04role\x18\x02 \x01(\tR\x04role\x12\x10\n" +
@@ -1665,7 +1673,9 @@ const file_plugin_proto_rawDesc = "" +
 	"\bprovides\x18\x06 \x03(\v2\x18.estune.plugin.v1.SignalR\bprovides\x12#\n" +
 	"\rfirst_measure\x18\a \x01(\rR\ffirstMeasure\x12#\n" +
 	"\rstate_version\x18\b \x01(\x03R\fstateVersion\x12\x1a\n" +
-	"\bstateful\x18\t \x01(\bR\bstateful\"7\n" +
+	"\bstateful\x18\t \x01(\bR\bstateful\x12\x18\n" +
+	"\apatient\x18\n" +
+	" \x01(\bR\apatient\"7\n" +
 	"\x06Signal\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x19\n" +
 	"\bis_label\x18\x02 \x01(\bR\aisLabel\"j\n" +

@@ -37,7 +37,8 @@ class Pipe:
         self._lines = cast(IO[bytes], self._child.stdin)
         self._replies = cast(IO[bytes], self._child.stdout)
         self._is_asking = self._was_interrupted = False
-        self._end = weakref.finalize(self, _end, self._child)
+        self._unsent: list[Mapping[str, Any]] = []
+        self._end = weakref.finalize(self, _end, self._child, self._unsent)
         _pipes.add(self)
         self.ask({"command": "status"})
 
@@ -47,39 +48,50 @@ class Pipe:
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """Send a step or a command, and return the reply."""
+        self.put_off(line)
+        return self.catch_up()[-1]
+
+    def put_off(self, line: Mapping[str, Any]) -> None:
+        """Have a line sent with the next ones, or at the end. Waking the child costs more than answering a line."""
         if not self._end.alive:
             raise PipeError("this connection to estune is closed, or belongs to the parent of a forked process")
         if self._is_asking:
             raise PipeError("estune is in the middle of a step")
+        self._unsent.append(line)
+
+    def catch_up(self) -> list[dict[str, Any]]:
+        """Send the lines that were put off, and return their replies."""
         self._is_asking = True
         try:
             if self._was_interrupted:  # By Ctrl-C, which may have left half a line or an unread reply.
                 mark = uuid.uuid4().hex
-                text = self._exchange(f'\n{{"command":"{mark}"}}\n')
+                text = self._exchange(f'\n{{"command":"{mark}"}}\n'.encode(), 1)
                 while mark.encode() not in text:
-                    text = self._exchange("")
-            self._was_interrupted = True
-            text = self._exchange(_encode(line) + "\n")
+                    text = self._exchange(b"", 1)
+            self._was_interrupted, count = True, len(self._unsent)
+            text = self._exchange(_take(self._unsent), count)
             self._was_interrupted = False
         finally:
             self._is_asking = False
-        reply: dict[str, Any] = _decode(text.decode())[0]
-        if "error" in reply:
-            raise PipeError(reply["error"])
-        return reply
+        replies: list[dict[str, Any]] = _decode("[" + text[:-1].decode().replace("\n", ",") + "]")[0]
+        for reply in replies:
+            if "error" in reply:
+                raise PipeError(reply["error"])
+        return replies
 
-    def _exchange(self, lines: str) -> bytes:
-        data = lines.encode()
+    def _exchange(self, data: bytes, count: int) -> bytes:
+        """Returns at least count whole lines."""
         try:
             while data:
                 data = data[self._lines.write(data) :]
         except OSError:
             pass  # The child's last words, or their absence, tell more.
-        pieces = [self._replies.read(_READ_SIZE)]
-        while not pieces[-1].endswith(b"\n"):
-            if not pieces[-1]:
+        pieces: list[bytes] = []
+        while count > 0 or (pieces and not pieces[-1].endswith(b"\n")):
+            if not (piece := self._replies.read(_READ_SIZE)):
                 raise PipeError(f"estune has ended with status {self._child.wait()}")
-            pieces.append(self._replies.read(_READ_SIZE))
+            pieces.append(piece)
+            count -= piece.count(b"\n")
         return b"".join(pieces)
 
     def close(self) -> None:
@@ -93,9 +105,14 @@ class Pipe:
         self.close()
 
 
-def _end(child: "subprocess.Popen[bytes]") -> None:
+def _take(unsent: list[Mapping[str, Any]]) -> bytes:
+    lines, unsent[:] = unsent[:], []
+    return "".join([_encode(line) + "\n" for line in lines]).encode()
+
+
+def _end(child: "subprocess.Popen[bytes]", unsent: list[Mapping[str, Any]]) -> None:
     try:
-        child.communicate(timeout=_EXIT_SECONDS)
+        child.communicate(_take(unsent), timeout=_EXIT_SECONDS)
     except subprocess.TimeoutExpired:
         child.kill()
         child.communicate()

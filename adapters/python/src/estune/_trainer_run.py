@@ -24,7 +24,8 @@ class Run:
 
     def take_events(self) -> dict[str, float]:
         """How often each event has happened since the last call. Numbers are all that every tracker takes."""
-        counts = self.optimizer._settled().chain.event_counts
+        (chain := self.optimizer._settled().chain).catch_up()
+        counts = chain.event_counts
         taken: dict[str, float] = {f"estune/event/{name}": count for name, count in counts.items()}
         counts.clear()
         return taken

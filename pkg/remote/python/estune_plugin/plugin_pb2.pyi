@@ -265,11 +265,12 @@ class Signal(_message.Message):
     def __init__(self, name: _Optional[str] = ..., is_label: bool = ...) -> None: ...
 
 class Spec(_message.Message):
-    __slots__ = ["doc", "first_measure", "name", "needs", "provides", "role", "state_version", "stateful", "uses"]
+    __slots__ = ["doc", "first_measure", "name", "needs", "patient", "provides", "role", "state_version", "stateful", "uses"]
     DOC_FIELD_NUMBER: _ClassVar[int]
     FIRST_MEASURE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NEEDS_FIELD_NUMBER: _ClassVar[int]
+    PATIENT_FIELD_NUMBER: _ClassVar[int]
     PROVIDES_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATEFUL_FIELD_NUMBER: _ClassVar[int]
@@ -279,12 +280,13 @@ class Spec(_message.Message):
     first_measure: int
     name: str
     needs: _containers.RepeatedCompositeFieldContainer[Signal]
+    patient: bool
     provides: _containers.RepeatedCompositeFieldContainer[Signal]
     role: str
     state_version: int
     stateful: bool
     uses: _containers.RepeatedCompositeFieldContainer[Signal]
-    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., doc: _Optional[str] = ..., needs: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., uses: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., provides: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., first_measure: _Optional[int] = ..., state_version: _Optional[int] = ..., stateful: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., role: _Optional[str] = ..., doc: _Optional[str] = ..., needs: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., uses: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., provides: _Optional[_Iterable[_Union[Signal, _Mapping]]] = ..., first_measure: _Optional[int] = ..., state_version: _Optional[int] = ..., stateful: bool = ..., patient: bool = ...) -> None: ...
 
 class StateChunk(_message.Message):
     __slots__ = ["data", "version"]

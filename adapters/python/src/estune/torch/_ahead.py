@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from estune.torch import _private
+from estune.torch._chain import Plan
 from estune.torch._joint import members_of
 from estune.torch._update import Update
 from estune.torch._vectors import Vector, is_plain
@@ -16,43 +17,36 @@ from estune.torch._vectors import Vector, is_plain
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Plan(NamedTuple):
-    step_size: float
-    max_loss: float
-    max_grad_norm_sq: float
-    shrink_above: float = 0.0
-    own_factor: float = 0.0
-    average: dict[str, float] | None = None
+def can_carry_out(plan: Plan, optimizer: Optimizer, grads: Vector) -> bool:
+    """An optimizer from elsewhere may divide by a gradient of zeros, and only SGD shrinks a step on the device."""
+    if not all(type(member).__module__.startswith("torch.optim.") for member in members_of(optimizer)):
+        return False
+    if not all(map(is_plain, grads.values())):
+        return False
+    if type(optimizer) is not SGD:
+        return not plan.shrink_above
+    return not (plan.shrink_above or _is_fused(optimizer)) or _can_fuse(optimizer, plan.average is None)
 
-    def suits(self, optimizer: Optimizer, grads: Vector) -> bool:
-        """An optimizer from elsewhere may divide by a gradient of zeros, and only SGD shrinks a step on the device."""
-        if not all(type(member).__module__.startswith("torch.optim.") for member in members_of(optimizer)):
-            return False
-        if not all(map(is_plain, grads.values())):
-            return False
-        if type(optimizer) is not SGD:
-            return not self.shrink_above
-        return not (self.shrink_above or _is_fused(optimizer)) or _can_fuse(optimizer, self.average is None)
 
-    @torch.no_grad()
-    def carry_out(self, optimizer: Optimizer, update: Update, grads: Vector, loss: Tensor, norm_sq: Tensor) -> None:
-        is_good = (loss > -math.inf) & (loss <= self.max_loss) & (norm_sq <= self.max_grad_norm_sq)
-        ceiling = self.own_factor * update.own_step_size if self.own_factor else math.inf
-        rate = min(self.step_size, ceiling)
-        if not self.shrink_above and (update.is_measured or not _is_fused(optimizer)):
-            _zero_unless(is_good, grads)
-            update.apply(rate)
-            return
-        fused = cast(Any, optimizer)
-        fused.found_inf = (~is_good).float()  # As a GradScaler tells a fused kernel to do nothing.
-        try:
-            if self.shrink_above:
-                shrunk = (self.step_size * (self.shrink_above / norm_sq)).clamp(max=rate).float()
-                update.step_with([{"lr": shrunk * ratio, "fused": True, "foreach": False} for ratio in update.ratios])
-            else:
-                update.apply(rate)
-        finally:
-            del fused.found_inf
+@torch.no_grad()
+def carry_out(plan: Plan, optimizer: Optimizer, update: Update, grads: Vector, loss: Tensor, norm_sq: Tensor) -> None:
+    is_good = (loss > -math.inf) & (loss <= plan.max_loss) & (norm_sq <= plan.max_grad_norm_sq)
+    rate = plan.ceiling(update.own_step_size)
+    if not plan.shrink_above and (update.is_measured or not _is_fused(optimizer)):
+        _zero_unless(is_good, grads)
+        update.apply(rate, plan.average)
+        return
+    fused = cast(Any, optimizer)
+    fused.found_inf = (~is_good).float()  # As a GradScaler tells a fused kernel to do nothing.
+    try:
+        if plan.shrink_above:
+            shrunk = (plan.step_size * (plan.shrink_above / norm_sq)).clamp(max=rate).float()
+            settings = [{"lr": shrunk * ratio, "fused": True, "foreach": False} for ratio in update.ratios]
+            update.step_with(settings, plan.average)
+        else:
+            update.apply(rate, plan.average)
+    finally:
+        del fused.found_inf
 
 
 def _is_fused(optimizer: Optimizer) -> bool:

@@ -19,7 +19,8 @@ from estune.torch._vectors import gradients, is_sample
 
 def _fields(run: Run) -> Iterator[tuple[object, str]]:
     fields = (
-        (run, ("step_size", "skipped", "is_stopped", "merge")),
+        (run, ("step_size", "skipped", "merge")),
+        (run.chain, ("is_stopped",)),
         (run.recorder, ("measure", "batch", "probe", "kept", "edits_gradients", "has_clipped", "has_closure", "notes")),
         (run.recorder.repeater, ("route",)),
         (run.observer, ("origin",)),

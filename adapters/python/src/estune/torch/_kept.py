@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from estune.torch._joint import members_of, params_of, saves_itself
 from estune.torch._private import local
-from estune.torch._vectors import Vector, copied, shaped_as
+from estune.torch._vectors import Vector, copied, rows_a_piece, shaped_as
 
 
 def _copy(value: Any, twin: Any, copy_tensor: Callable[[Tensor, Any], Tensor]) -> Any:
@@ -35,7 +35,9 @@ def _on_host(value: Any, room: Any = None, rows: Tensor | None = None) -> Any:
         is_plain = type(room) is type(tensor) is Tensor and not (room.is_sparse or tensor.is_sparse)
         fits = is_plain and (room.shape, room.dtype) == (tensor.shape, tensor.dtype)
         if fits and rows is not None and tensor.dim():
-            return cast(Tensor, room).index_copy_(0, rows.cpu(), tensor.index_select(0, rows).cpu())
+            for some in rows.split(rows_a_piece(tensor)):
+                room.index_copy_(0, some.cpu(), tensor.index_select(0, some).cpu())
+            return cast(Tensor, room)
         return cast(Tensor, room).copy_(tensor) if fits else copied(tensor, "cpu")
 
     return _copy(value, room, copy_tensor)

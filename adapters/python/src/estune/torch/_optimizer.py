@@ -59,17 +59,18 @@ class TunedOptimizer(Optimizer):
     @property
     def done(self) -> bool:
         """Whether the run has its stated length, or a plugin has asked it to stop."""
-        return self._run.is_stopped or self._run.sizes.is_over()
+        return self._run.chain.is_stopped or self._run.sizes.is_over()
 
     @property
     def stopped(self) -> bool:
         """Whether a plugin has asked the run to stop."""
-        return self._run.is_stopped
+        return self._run.chain.is_stopped
 
     @property
     def events(self) -> list[dict[str, Any]]:
         """What happened in the latest step, on the first rank. Events also go to the logger "estune"."""
-        return self._settled().chain.events
+        self._settled().chain.catch_up()
+        return self._run.chain.events
 
     def signals(self) -> dict[str, Any]:
         """The estimates known so far, such as L, A, B, C, noise_scale, regime and step_cap, on the first rank."""

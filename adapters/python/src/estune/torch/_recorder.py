@@ -3,7 +3,7 @@
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +47,6 @@ def weakly(method: Callable[..., None]) -> Callable[..., None]:
 
 def _add_square(squares: Squares, weight: float, p: Tensor, grad: Tensor) -> None:
     squares.add(p, grad.detach(), weight)
-
-
-def _first_stamp(params: Iterable[Tensor]) -> tuple[int, int] | None:
-    for p in params:
-        if (grad := p.grad) is not None:
-            return id(grad), _private.version(grad)
-    return None
 
 
 class Recorder:
@@ -209,8 +202,14 @@ class Recorder:
 
     def _stamp(self) -> list[Any]:
         """Changes when the gradients are zeroed or clipped. Each group's first and last stand for all."""
-        groups = (group["params"] for group in self._optimizer.param_groups)
-        return [_first_stamp(params) for some in groups for params in (some, reversed(some))]
+        stamps: list[int] = []
+        for group in self._optimizer.param_groups:
+            for params in group["params"], reversed(group["params"]):
+                for p in params:
+                    if (grad := p.grad) is not None:
+                        stamps += id(grad), _private.version(grad)
+                        break
+        return stamps
 
     def has_passes(self) -> bool:
         """Whether the gradients hold passes of this step. Module.zero_grad clears them without telling."""

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from estune._pipe import PipeError
 from estune.torch import _private
-from estune.torch._ahead import Plan
-from estune.torch._average import Average, can_average
+from estune.torch._ahead import can_carry_out, carry_out
+from estune.torch._average import can_average
 from estune.torch._batch import Batch, Squares
 from estune.torch._callers import calling_scaler
 from estune.torch._chain import Chain, Decision
@@ -38,11 +38,11 @@ class Run:
         self.recorder = Recorder(optimizer, sizes, ranks, settings, on_overflow, by_element=self._update.is_adam)
         self.observer = Observer(self.recorder, self._update, ranks, WeightSample(self.chain.places, ranks))
         self.recorder.measure = self.chain.first_measure
-        self.average = Average(optimizer)
+        self.average = self._update.average
         self.merge: Merge | None = None
         self._late: tuple[Reading, dict[str, Any]] | None = None
         self.step_size = 0.0
-        self.skipped = self.is_stopped = False
+        self.skipped = False
         self._has_followed = settings.mode in ("guard", "monitor")
         self.begin_step()
 
@@ -139,27 +139,25 @@ class Run:
     def _run_ahead(self, reading: Reading, loss_name: str) -> bool:
         """Queue the update by the chain's plan, if there is one that the device can carry out."""
         recorder, sums = self.recorder, reading.sums
-        if self.chain.plan is None or (device := recorder.layout.queue) is None:
+        if (plan := self.chain.plan) is None or (device := recorder.layout.queue) is None:
             return False
-        plan, grads, size = (
-            Plan(**self.chain.plan),
-            gradients(recorder.layout.params),
-            max(1, sum(recorder.batch.sizes)),
-        )
-        is_ordinary = self.ranks.count == 1 and not (recorder.scaler or recorder.layout.is_sharded)
-        if not is_ordinary or self.sizes.is_over(size) or not plan.suits(self.optimizer, grads):
+        if self.ranks.count > 1 or recorder.scaler or recorder.layout.is_sharded:
+            return False
+        grads, size = gradients(recorder.layout.params), max(1, sum(recorder.batch.sizes))
+        described = self._describe({"batch_size": size, "late": True})
+        if self.sizes.is_over(size) or not (plan.is_for(described) and can_carry_out(plan, self.optimizer, grads)):
+            recorder.notes = described.get("notes", [])
             return False
         loss, norm_sq = sums.on_device(loss_name, device), sums.on_device("grad", device)
         sums.send()
         recorder.kept.cover(recorder.layout.params)
         recorder.note_edits()
-        with self.average.around(self._update.ratios, plan.average):
-            plan.carry_out(self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
-        self._late = reading, self._describe({"batch_size": size, "late": True})
+        carry_out(plan, self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
+        self._late = reading, described
         return True
 
     def settle(self) -> None:
-        """Report the step that was made by a plan, if any. No decision depends on when this is called."""
+        """Read the numbers of the step that the device made by a plan, if any. No decision depends on when this is called."""
         if self._late:
             (reading, described), self._late = self._late, None
             decision = self._decide(line := reading.line() | described)
@@ -177,8 +175,7 @@ class Run:
 
     def _decide(self, line: dict[str, Any]) -> Decision:
         decision = self.chain.decide(line)
-        self.step_size, self.skipped = decision.step_size, decision.skip
-        self.is_stopped |= decision.stop
+        self.step_size, self.skipped = self.step_size if decision.skip else decision.step_size, decision.skip
         self._has_followed |= 0 < decision.step_size == self._update.own_step_size
         self.recorder.measure = decision.measure
         return decision
@@ -205,7 +202,8 @@ class Run:
         if "probe" in decision.measure:
             recorder.probe = Probe.ahead_of_update(recorder.layout, clipping, rows)
         recorder.tables.before_update(rows)
-        with self.average.around(self._update.ratios, decision.average):
-            self._update.apply(decision.step_size)
+        if decision.average is None:
+            self.average.lead.clear()
+        self._update.apply(decision.step_size, decision.average)
         recorder.tables.after_update(rows)
         self.sizes.advance(line["batch_size"], decision.batch_size)

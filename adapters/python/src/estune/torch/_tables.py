@@ -8,7 +8,7 @@ from torch.optim import SGD, Adagrad, Optimizer, SparseAdam
 
 from estune.torch import _private
 from estune.torch._joint import members_of
-from estune.torch._vectors import LARGE, is_by_rows, real
+from estune.torch._vectors import LARGE, in_pieces, is_by_rows, real, rows_a_piece
 
 
 def is_table(p: Tensor) -> bool:
@@ -119,12 +119,15 @@ class Tables:
 
     def length_sq(self, p: Tensor, use: str, origin: Tensor | None = None) -> Tensor:
         """‖p − origin‖², from a sum for each row that is kept up to date."""
-        rows = self.changed_rows(p, use)
-        now, *then = (real(t if rows is None else t.index_select(0, rows)) for t in (p, origin) if t is not None)
-        move = now - then[0] if then else now
-        squares = torch.linalg.vector_norm(move.reshape(-1, p.numel() // len(p)), dim=1).square_()
+        rows, tables = self.changed_rows(p, use), [t.detach() for t in (p, origin) if t is not None]
         if rows is None:
-            self._squares[p, use] = squares
-        else:
-            self._squares[p, use][rows] = squares
+            self._squares[p, use] = torch.cat([_row_squares(*piece) for piece in in_pieces(*tables)])
+        elif len(rows):
+            for some in rows.split(rows_a_piece(p)):
+                self._squares[p, use][some] = _row_squares(*(table.index_select(0, some) for table in tables))
         return self._squares[p, use].sum()
+
+
+def _row_squares(now: Tensor, then: Tensor | None = None) -> Tensor:
+    move = real(now) if then is None else real(now) - real(then)
+    return torch.linalg.vector_norm(move.reshape(len(move), -1), dim=1).square_()

@@ -1,17 +1,17 @@
 """What the wrapped optimizer does with a gradient, in the chain's terms."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import ASGD, LBFGS, SGD, Adam, AdamW, Optimizer, Rprop
 
 from estune.torch import _private
+from estune.torch._average import Average, without_momentum
 from estune.torch._joint import members_of
-from estune.torch._vectors import Block
+from estune.torch._vectors import EXACT, Block
 
 _STEADY_STEPS = 2
 _UNFIT = {
@@ -54,6 +54,7 @@ class Update:
         self._lagging = [member for member in members_of(optimizer) if isinstance(member, ASGD)]
         self.is_adam = type(optimizer) in (Adam, AdamW)
         self.is_measured = not self.is_adam and type(optimizer) is not SGD
+        self.average = Average()
         self.own_step_size = 0.0
         self.ratios: list[float] = []
         self.sign = 1.0
@@ -120,37 +121,55 @@ class Update:
             _private.divide_each([second] if block.is_large else second.split(sizes), corrections.unbind())
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
-    def apply(self, step_size: float) -> None:
-        """Take the step. The groups keep the user's rates, from which schedulers compute the next."""
-        if step_size == self.own_step_size:
+    def apply(self, step_size: float, shares: Mapping[str, float] | None = None) -> None:
+        """Take the step, averaged by any shares. The groups keep the user's rates, which schedulers go on from."""
+        if step_size == self.own_step_size and shares is None:
             self._optimizer.step()
             return
-        rates = zip((group["lr"] for group in self._optimizer.param_groups), self.ratios, strict=True)
-        self.step_with(
-            [
-                {"lr": torch.full_like(own, step_size * r) if isinstance(own, Tensor) else step_size * r}
-                for own, r in rates
-            ]
-        )
+        settings = []
+        for group, ratio in zip(self._optimizer.param_groups, self.ratios, strict=True):
+            own, rate = group["lr"], step_size * ratio
+            settings.append({"lr": torch.full_like(own, rate) if isinstance(own, Tensor) else rate})
+        self.step_with(settings, shares)
 
-    def step_with(self, settings: Sequence[dict[str, Any]]) -> None:
+    def step_with(self, settings: Sequence[dict[str, Any]], shares: Mapping[str, float] | None) -> None:
         """Take a step with these settings in place of each group's own."""
-        with overridden(self._optimizer.param_groups, settings):
+        optimizer, moving, own = self._optimizer, list[Tensor](), []
+        for group, ratio, some in zip(optimizer.param_groups, self.ratios, settings, strict=True):
+            if self.is_adam and _gains_by_fusing(group, optimizer.state):
+                some["fused"] = True
+            if shares is not None:
+                some.update(without_momentum(group))
+                moving += [p for p in group["params"] if p.grad is not None] if ratio else ()
+            own.append({name: group[name] for name in some})
+        if shares is not None:
+            for state in () if self.average.lead else optimizer.state.values():
+                state.pop("momentum_buffer", None)  # The lead takes its place.
+            self.average.begin(moving, shares["push"])
+        try:
+            for group, some in zip(optimizer.param_groups, settings, strict=True):
+                group.update(some)
             for member in self._lagging:
                 _renew_rates(member)
-            self._optimizer.step()
+            optimizer.step()
+        finally:
+            for group, some in zip(optimizer.param_groups, own, strict=True):
+                group.update(some)
+            if shares is not None:
+                self.average.end(shares["fade"])
 
 
-@contextmanager
-def overridden(groups: Sequence[dict[str, Any]], settings: Sequence[dict[str, Any]]) -> Iterator[None]:
-    own = [{name: group[name] for name in some} for group, some in zip(groups, settings, strict=True)]
-    try:
-        for group, some in zip(groups, settings, strict=True):
-            group.update(some)
-        yield
-    finally:
-        for group, some in zip(groups, own, strict=True):
-            group.update(some)
+def _gains_by_fusing(group: Mapping[str, Any], states: Mapping[Tensor, Any]) -> bool:
+    """On a CPU, Adam's fused kernel is three times as fast as its default. It takes its tensors to be laid out alike."""
+    if group["fused"] is not None or group["foreach"] is not None or group["amsgrad"] or group["capturable"]:
+        return False
+    for p in group["params"]:
+        if (grad := p.grad) is not None:
+            if not (p.is_cpu and type(p) is nn.Parameter and p.dtype in EXACT and (state := states.get(p))):
+                return False
+            if not p.stride() == grad.stride() == state["exp_avg"].stride() == state["exp_avg_sq"].stride():
+                return False
+    return not isinstance(group["betas"][1], Tensor)
 
 
 def _renew_rates(optimizer: ASGD) -> None:

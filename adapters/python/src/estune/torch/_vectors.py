@@ -23,14 +23,14 @@ _STRIDE, _PER_LINE = 17, 8
 _HUGE = 1 << 19
 # Joining tensors costs a copy and saves calls. On a CPU a call is worth some ten thousand elements, on a GPU millions.
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 17, 1 << 22
-_EXACT = (torch.float32, torch.float64)
+EXACT = (torch.float32, torch.float64)
 
 
 def real(tensor: Tensor) -> Tensor:
     """The tensor as dense real numbers of at least single precision."""
     if tensor.is_sparse:
         tensor = tensor.to_dense()
-    if tensor.dtype in _EXACT:
+    if tensor.dtype in EXACT:
         return tensor
     return real(torch.view_as_real(tensor.resolve_conj())) if tensor.is_complex() else tensor.float()
 
@@ -47,7 +47,7 @@ def norm_sq(tensor: Tensor) -> Tensor:
     """The sum of squares. It is a dot product, as vector_norm is slower on a CPU and loses digits there."""
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
-    flat = tensor if tensor.dtype in _EXACT else real(tensor)
+    flat = tensor if tensor.dtype in EXACT else real(tensor)
     if flat.ndim != 1:
         flat = flat.ravel()
     return flat.dot(flat)
@@ -73,12 +73,16 @@ def is_sample(p: Tensor, tensor: Tensor) -> bool:
     return tensor.shape == sampled(p, torch.empty_like(local(p), device="meta")).shape
 
 
+def rows_a_piece(tensor: Tensor) -> int:
+    """So many rows are few enough that work on them takes little memory of its own."""
+    return max(1, (_CPU_BLOCK if tensor.is_cpu else _DEVICE_BLOCK) * len(tensor) // tensor.numel())
+
+
 def in_pieces(*tensors: Tensor) -> Iterable[tuple[Tensor, ...]]:
-    """Tensors of one shape, cut alike, so that work on them takes little memory of its own."""
-    first = tensors[0]
-    if first.numel() <= (limit := _CPU_BLOCK if first.is_cpu else _DEVICE_BLOCK):
+    """Tensors of one shape, cut alike."""
+    if tensors[0].numel() <= _CPU_BLOCK:
         return [tensors]
-    return zip(*(tensor.split(max(1, limit * len(first) // first.numel())) for tensor in tensors), strict=True)
+    return zip(*(tensor.split(rows_a_piece(tensors[0])) for tensor in tensors), strict=True)
 
 
 def copied(tensor: Tensor, device: torch.device | str) -> Tensor:
@@ -196,16 +200,24 @@ class Block:
     def length_sq(self, move: Tensor, diagonal: Tensor | None) -> Tensor:
         return self.dot(move, move if diagonal is None else move * diagonal)
 
-    def grad_norm_sq(self) -> list[Tensor]:
-        """The terms of ‖g‖²."""
-        grads = [grad for p in self.params if (grad := p.grad) is not None]
+    def grad_norm_sq(self) -> Tensor | None:
+        grads = []
+        for p in self.params:
+            if (grad := p.grad) is not None:
+                grads.append(grad.to_dense() if grad.is_sparse and len(self.params) > 1 else grad)
+        if not grads:
+            return None
         if self.is_sharded:
             grads = list(map(local, grads))
         if len(grads) > 1:
-            grads = [_private.flatten([grad.to_dense() if grad.is_sparse else grad for grad in grads])]
-        elif grads and is_by_rows(grads[0]) and grads[0].is_cpu and not grads[0].is_coalesced():
-            grads = [self.scratch.without_repeats(grads[0])]
-        return [self.whole(norm_sq(grad)) for grad in grads]
+            grad = _private.flatten(grads)
+        elif (grad := grads[0]).is_sparse and is_by_rows(grad) and grad.is_cpu and not grad.is_coalesced():
+            grad = self.scratch.without_repeats(grad)
+        return self.whole(norm_sq(grad))
+
+
+def _norms_by_block(blocks: Iterable[Block]) -> list[tuple[int, Tensor]]:
+    return [(block.group, term) for block in blocks if (term := block.grad_norm_sq()) is not None]
 
 
 def has_queue(device: torch.device) -> bool:
@@ -239,16 +251,20 @@ class Layout:
         devices = {p.device for p in self.params}
         self.queue = next(filter(has_queue, devices), None) if len(devices) == 1 else None
 
-    def grad_norm_sq(self) -> Iterator[tuple[int, Tensor]]:
+    def grad_norm_sq(self) -> list[tuple[int, Tensor]]:
         """The terms of ‖g‖², each with its group. A GPU takes a whole group's in a few kernels."""
+        if self.queue is None:
+            return _norms_by_block(self.blocks)
+        terms = []
         for group, blocks in itertools.groupby(self.blocks, lambda block: block.group):
             some = list(blocks)
-            grads = [] if self.queue is None else [g for b in some for p in b.params if (g := p.grad) is not None]
+            grads = [g for b in some for p in b.params if (g := p.grad) is not None]
             if len({g.dtype for g in grads}) == 1 and all(map(is_plain, grads)):
                 norms = _private.norms(grads, torch.promote_types(grads[0].dtype, torch.float32))
-                yield group, norms.dot(norms)
+                terms.append((group, norms.dot(norms)))
             else:
-                yield from ((group, term) for block in some for term in block.grad_norm_sq())
+                terms += _norms_by_block(some)
+        return terms
 
     def _add_blocks(self, group: int, params: list[Tensor]) -> None:
         filling: dict[object, tuple[Block, int]] = {}
