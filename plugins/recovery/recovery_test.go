@@ -21,6 +21,8 @@ type world struct {
 	damage, shift func(since int) float64
 	// blind loops do not answer for the kept weights, and fixed ones keep no copy.
 	blind, fixed, monitor bool
+	// A loop that is ahead follows every plan.
+	ahead bool
 	// resumeEvery moves the run to a new chain so often.
 	resumeEvery int
 }
@@ -53,7 +55,7 @@ func (w world) run(t *testing.T) (h history) {
 		if k >= faultAt && w.damage != nil && h.backAt == nil {
 			damage = w.damage(k - faultAt)
 		}
-		o := chain.Observation{Loss: level + damage + batch, BatchSize: 1, Budget: 1000, OwnStepSize: chain.Known(ownStep), CanGoBack: !w.fixed}
+		o := chain.Observation{Loss: level + damage + batch, BatchSize: 1, Budget: 1000, OwnStepSize: chain.Known(ownStep), CanGoBack: !w.fixed, Late: w.ahead}
 		if c.Measure().Has(chain.MeasureKeptLoss) && !w.blind {
 			o.KeptLoss = chain.Known(keptLevel + batch)
 		}
@@ -91,11 +93,13 @@ func TestACollapseGoesBackOnceAndLowersTheStep(t *testing.T) {
 		world
 		within int
 	}{
-		"an explosion":   {world{damage: func(since int) float64 { return math.Pow(10, float64(since)) }}, 10},
-		"NaN":            {world{damage: by(math.NaN())}, 10},
-		"a dead network": {world{damage: by(1.5)}, 60},
-		"NaN, blind":     {world{damage: by(math.NaN()), blind: true}, 30},
-		"under a shift":  {world{damage: by(1000), shift: by(10)}, 10},
+		"an explosion":              {world{damage: func(since int) float64 { return math.Pow(10, float64(since)) }}, 10},
+		"NaN":                       {world{damage: by(math.NaN())}, 10},
+		"a dead network":            {world{damage: by(1.5)}, 60},
+		"NaN, blind":                {world{damage: by(math.NaN()), blind: true}, 30},
+		"a finite explosion, ahead": {world{damage: by(1000), ahead: true}, 20},
+		"a dead network, ahead":     {world{damage: by(1.5), ahead: true}, 70},
+		"under a shift":             {world{damage: by(1000), shift: by(10)}, 10},
 	} {
 		h := c.run(t)
 		if len(h.backAt) != 1 || h.backAt[0] > faultAt+c.within || h.events[0] != chain.EventRecovery {

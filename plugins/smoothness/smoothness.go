@@ -24,7 +24,7 @@ const (
 	unanswered = 7
 	// The gap before a probe is gapShare of the steps so far and at least leastGap, so that a short run has few. One
 	// with less than endShare of a gap to go has no use for another.
-	gapShare, leastGap, endShare = 0.6, 3, 0.5
+	gapShare, leastGap, endShare = 0.6, 3, 0.6
 )
 
 type state struct {

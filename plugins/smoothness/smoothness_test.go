@@ -87,7 +87,7 @@ func TestANegativeIntervalIsRefused(t *testing.T) {
 }
 
 func TestAShortRunHasFewProbesAndNoneNearItsEnd(t *testing.T) {
-	for length, want := range map[int][]int{40: {1, 4, 7, 16}, 100: {1, 4, 7, 16, 38}} {
+	for length, want := range map[int][]int{40: {1, 4, 7, 14}, 100: {1, 4, 7, 14, 32}} {
 		r, o := newRig(t, 0), chain.Observation{}
 		var probed []int
 		for k := range length {
