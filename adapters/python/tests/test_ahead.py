@@ -73,6 +73,24 @@ def test_an_ordinary_step_reads_only_what_the_step_before_has_sent(wire, monkeyp
     assert ordinary >= 40
 
 
+@pytest.mark.parametrize("name", ["momentum", "adamw"])
+def test_merged_steps_read_only_what_was_sent_before_and_give_the_numbers_of_their_update(wire, name):
+    model, opt = start(name, merge_steps=True, total_steps=4000)
+    train(model, opt, 1500)
+    opt.flush()
+    quiet, losses, first = 0, [], len(opt.signals() and wire.lines)
+    for k in range(1500, 1700):
+        with Reads(opt) as reads:
+            losses.append(one_step(model, opt, *batch(k)))
+        quiet += reads.count == 0 and opt._run._unread is not None
+    late = 0
+    for line in wire.lines[first:]:
+        count = line["batch_size"] // 16
+        assert count > 1 and line["loss"] == near(sum(losses[:count]) / count)
+        losses, late = losses[count:], late + ("late" in line)
+    assert quiet > 170 and late > len(wire.lines[first:]) / 2
+
+
 @pytest.mark.parametrize("mode", ["auto", "guard"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_log_has_the_rates_that_were_applied(tmp_path, name, mode):

@@ -22,7 +22,7 @@ class Merge:
     samples: int = 0
 
     @torch.no_grad()
-    def add(self, params: Sequence[Tensor], samples: int, found: Mapping[str, float], *, with_squares: bool) -> None:
+    def add(self, params: Sequence[Tensor], samples: int, *, with_squares: bool) -> None:
         for p, grad in gradients(params).items():
             if p in self.grads:
                 self.grads[p].add_(grad, alpha=samples)
@@ -32,6 +32,9 @@ class Merge:
                 self.squares.add(p, grad, samples)
         self.squares.parts += with_squares
         self.steps, self.samples = self.steps + 1, self.samples + samples
+
+    def add_numbers(self, found: Mapping[str, float], samples: int) -> None:
+        """Those of a step whose gradient has been added. From a device they come later."""
         for name, value in found.items():
             self.totals[name] = self.totals.get(name, 0.0) + samples * value
 

@@ -35,9 +35,20 @@ def _clipping(applied_sq: float, raw_sq: float) -> float:
 class Reading(NamedTuple):
     """A step's measurements, which may be on their way from the device."""
 
-    sums: Sums
+    samples: int
+    """This rank's."""
+    send: Callable[[torch.device], tuple[Tensor, Tensor]]
+    """Starts their transfer, and returns the loss and ‖g‖² as the device has them."""
     line: Callable[[], dict[str, Any]]
     """Waits for them. It may be called once, at any time before the next step is observed."""
+
+
+class Addition(NamedTuple):
+    """A step that has gone into a merge, but for its numbers."""
+
+    sums: Sums
+    samples: int
+    finish: Callable[[], None]
 
 
 class Observer:
@@ -49,13 +60,26 @@ class Observer:
 
     def observe(self, loss: Tensor | float | None) -> Reading:
         """loss, if given, stands for those of the backward passes."""
-        sums, batch = Sums(is_queued=self._recorder.layout.queue is not None), self._recorder.batch
+        sums, batch = self._new_sums(), self._recorder.batch
         probe, squares = self._usable_probe(), self._best_squares()
         self._reduce_gradient(sums, probe, squares)
         self._add_passes(sums, batch, loss, probe)
         is_noisy = self._ranks.count == 1 or self._recorder.layout.is_sharded
         old = probe.old_clipping if probe and is_noisy else None
-        return Reading(sums, functools.partial(self._finish, sums, batch, squares, old, self._update.describe()))
+        line = functools.partial(self._finish, sums, batch, squares, old, self._update.describe())
+        return Reading(max(1, sum(batch.sizes)), functools.partial(self._send, sums), line)
+
+    def _new_sums(self) -> Sums:
+        return Sums(is_queued=self._recorder.layout.queue is not None)
+
+    def _loss_on(self, sums: Sums, device: torch.device) -> Tensor:
+        loss = sums.on_device("given_loss" if sums.has("given_loss") else "loss", device)
+        return loss if self._update.sign > 0 else -loss
+
+    def _send(self, sums: Sums, device: torch.device) -> tuple[Tensor, Tensor]:
+        numbers = self._loss_on(sums, device), sums.on_device("grad", device)
+        sums.send()
+        return numbers
 
     def _finish(
         self, sums: Sums, batch: Batch, squares: Squares | None, old: float | None, optimizer: dict[str, Any]
@@ -74,28 +98,46 @@ class Observer:
         found["grad"] = math.inf
         return self._line(found, sums, None, {})
 
-    def add_to(self, merge: Merge, loss: Tensor | float | None) -> None:
+    def add_to(self, merge: Merge, loss: Tensor | float | None) -> Addition:
         """Put the step in hand aside for a later update."""
-        sums, recorder = Sums(), self._recorder
+        sums, recorder = self._new_sums(), self._recorder
         self._reduce_norms(sums)
         self._add_passes(sums, recorder.batch, loss, self._usable_probe())
+        samples = max(1, int(self._ranks.add_up([sum(recorder.batch.sizes)])[0]))
+        merge.add(recorder.layout.params, samples, with_squares=recorder.wants_noise())
+        return Addition(sums, samples, functools.partial(self._finish_addition, merge, sums, samples))
+
+    def _finish_addition(self, merge: Merge, sums: Sums, samples: int) -> None:
         self._combine_ranks(found := self._read(sums))
         found["raw"] = found["grad"] / _clipping(found["grad"], found["raw"]) ** 2
-        kept = {name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", *_SHARES)}
-        merge.add(recorder.layout.params, max(1, int(found["samples"])), kept, with_squares=recorder.wants_noise())
+        merge.add_numbers({name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", *_SHARES)}, samples)
 
-    def observe_merged(self, merge: Merge) -> dict[str, Any]:
-        """The parameters hold the merged gradient."""
-        sums, found = Sums(), merge.means()
-        self.clipping = _clipping(found.pop("grad"), found.pop("raw"))
-        has_parts = merge.squares.parts == merge.steps
+    def observe_merged(self, merge: Merge, last: Addition | None) -> Reading:
+        """The parameters hold the merged gradient. last is the step whose numbers have yet to be added, if any."""
+        sums, has_parts, optimizer = self._new_sums(), merge.squares.parts == merge.steps, self._update.describe()
         self._reduce_gradient(sums, self._recorder.probe, merge.squares if has_parts else None)
-        reduced = sums.fetch()
-        self._combine_ranks(reduced)
-        found.update({name: reduced[name] for name in ("grad", "metric", "distance", "weights", "step")})
-        found.update(samples=merge.samples, parts=merge.steps, has_parts=has_parts)
-        found["part"] = reduced["part"] / merge.samples / self.clipping**2
-        return self._line(found, sums, None, self._update.describe())
+        merge.grads.clear()
+
+        def send(device: torch.device) -> tuple[Tensor, Tensor]:
+            loss, norm_sq = torch.full((), merge.means()["loss"], device=device), sums.on_device("grad", device)
+            if last:
+                loss = loss + self._loss_on(last.sums, device) * (last.samples / merge.samples)
+                last.sums.send()
+            sums.send()
+            return loss, norm_sq
+
+        def line() -> dict[str, Any]:
+            if last:
+                last.finish()
+            found, reduced = merge.means(), sums.fetch()
+            self.clipping = _clipping(found.pop("grad"), found.pop("raw"))
+            self._combine_ranks(reduced)
+            found.update({name: reduced[name] for name in ("grad", "metric", "distance", "weights", "step")})
+            found.update(samples=merge.samples, parts=merge.steps, has_parts=has_parts)
+            found["part"] = reduced["part"] / merge.samples / self.clipping**2
+            return self._line(found, sums, None, optimizer)
+
+        return Reading(merge.samples, send, line)
 
     def _reduce_gradient(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         if (params := self._recorder.layout.params) is not self._started[0] or self.origin is not self._started[1]:

@@ -1,6 +1,7 @@
 """One training run: each step is measured, put to the chain, and applied."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from estune.torch._callers import calling_scaler
 from estune.torch._chain import Chain, Decision
 from estune.torch._joint import params_of
 from estune.torch._merge import Merge
-from estune.torch._observer import Observer, Reading
+from estune.torch._observer import Addition, Observer, Reading
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder, Settings, weakly
@@ -40,7 +41,7 @@ class Run:
         self.recorder.measure = self.chain.first_measure
         self.average = self._update.average
         self.merge: Merge | None = None
-        self._late: tuple[Reading, dict[str, Any]] | None = None
+        self._unread: Callable[[], None] | None = None
         self.step_size = 0.0
         self.skipped = False
         self._has_followed = settings.mode in ("guard", "monitor")
@@ -92,14 +93,22 @@ class Run:
     def _use_batch(self, loss: Tensor | float | None) -> None:
         self.sizes.progress.steps += 1
         if not self.merge and self.sizes.steps_to_merge() == 1:
-            if not self._run_ahead(reading := self.observer.observe(loss), "loss" if loss is None else "given_loss"):
-                self._take_step(reading.line())
+            self._update_by(self.observer.observe(loss))
             return
         merge = self.merge = self.merge or Merge(Squares(self._update.is_adam or self.recorder.layout.is_sharded))
-        self.observer.add_to(merge, loss)
+        added = self.observer.add_to(merge, loss)
         self.chain.events, self.skipped = [], False
         if merge.steps >= self.sizes.steps_to_merge() or self.sizes.is_over(merge.samples):
-            self._update_from(merge)
+            self._update_from(merge, added)
+        elif self.recorder.layout.queue is None or self.ranks.count > 1:
+            added.finish()
+        else:
+            added.sums.send()
+            self._unread = added.finish
+
+    def _update_by(self, reading: Reading) -> None:
+        if not self._run_ahead(reading):
+            self._take_step(reading.line())
 
     def _skip_overflow(self, batch: Batch) -> None:
         self.settle()
@@ -108,17 +117,18 @@ class Run:
 
     def flush(self) -> None:
         if self.merge:
+            self.settle()
             self.recorder.layout.follow(self.optimizer.param_groups)
             self._update.follow()
-            self._update_from(self.merge)
+            self._update_from(self.merge, None)
             self.begin_step()
 
-    def _update_from(self, merge: Merge) -> None:
+    def _update_from(self, merge: Merge, last: Addition | None) -> None:
         self.merge, own, merged = None, {p: p.grad for p in params_of(self.optimizer)}, merge.mean_gradient()
         try:
             for p in own:
                 p.grad = shaped_as(p, merged[p]) if p in merged else None
-            self._take_step(self.observer.observe_merged(merge))
+            self._update_by(self.observer.observe_merged(merge, last))
         finally:
             for p, grad in own.items():
                 p.grad = grad
@@ -136,36 +146,37 @@ class Run:
             line["notes"], recorder.notes = recorder.notes, []
         return line
 
-    def _run_ahead(self, reading: Reading, loss_name: str) -> bool:
+    def _run_ahead(self, reading: Reading) -> bool:
         """Queue the update by the chain's plan, if there is one that the device can carry out."""
-        recorder, sums = self.recorder, reading.sums
+        recorder = self.recorder
         if (plan := self.chain.plan) is None or (device := recorder.layout.queue) is None:
             return False
-        if self.ranks.count > 1 or recorder.scaler or recorder.layout.is_sharded:
+        if self.ranks.count > 1 or recorder.scaler or recorder.layout.is_sharded or self.sizes.is_over(reading.samples):
             return False
-        grads, size = gradients(recorder.layout.params), max(1, sum(recorder.batch.sizes))
-        described = self._describe({"batch_size": size, "late": True})
-        if self.sizes.is_over(size) or not (plan.is_for(described) and can_carry_out(plan, self.optimizer, grads)):
+        grads, described = gradients(recorder.layout.params), self._describe({"batch_size": reading.samples})
+        if not (plan.is_for(described) and can_carry_out(plan, self.optimizer, grads)):
             recorder.notes = described.get("notes", [])
             return False
-        loss, norm_sq = sums.on_device(loss_name, device), sums.on_device("grad", device)
-        sums.send()
+        loss, norm_sq = reading.send(device)
         recorder.kept.cover(recorder.layout.params)
         recorder.note_edits()
-        carry_out(plan, self.optimizer, self._update, grads, loss if self._update.sign > 0 else -loss, norm_sq)
-        self._late = reading, described
+        carry_out(plan, self.optimizer, self._update, grads, loss, norm_sq)
+        self._unread = functools.partial(weakly(self._report_late), reading, described)
         return True
 
+    def _report_late(self, reading: Reading, described: dict[str, Any]) -> None:
+        decision = self._decide(line := reading.line() | described | {"late": True})
+        if not decision.skip:
+            self.recorder.has_clipped |= self.observer.clipping != 1
+            self.sizes.advance(line["batch_size"], decision.batch_size)
+        elif "non_finite" in line:
+            self.recorder.mend_statistics()
+
     def settle(self) -> None:
-        """Read the numbers of the step that the device made by a plan, if any. No decision depends on when this is called."""
-        if self._late:
-            (reading, described), self._late = self._late, None
-            decision = self._decide(line := reading.line() | described)
-            if not decision.skip:
-                self.recorder.has_clipped |= self.observer.clipping != 1
-                self.sizes.advance(line["batch_size"], decision.batch_size)
-            elif "non_finite" in line:
-                self.recorder.mend_statistics()
+        """Read the numbers that the latest step has sent from the device. No decision depends on when that is."""
+        if read := self._unread:
+            self._unread = None
+            read()
 
     def close(self) -> None:
         with contextlib.suppress(PipeError):

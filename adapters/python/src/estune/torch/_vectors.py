@@ -307,6 +307,9 @@ class Sums:
             if value is not None:
                 self.add(name, value)
 
+    def has(self, name: str) -> bool:
+        return name in self._totals or any(key == name for key, _, _ in self._waiting)
+
     def on_device(self, name: str, device: torch.device) -> Tensor:
         """A sum of unweighted terms, as the very number that fetch will give."""
         terms = [real(value.detach().to(device)).reshape(()) for key, value, _ in self._waiting if key == name]
