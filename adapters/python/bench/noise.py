@@ -16,7 +16,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, batches, cnn, deep_cnn, mlp, race, seeded, steady_allocator
+from models import batches, cnn, deep_cnn, mlp
+from timing import CLOCKS, race, seeded, steady_allocator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 

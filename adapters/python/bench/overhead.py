@@ -1,6 +1,6 @@
 """What the default chain adds to plain PyTorch training. The contestants take turns, so that they share any noise.
 
-python overhead.py          every table for a CPU, in about four minutes (needs prodigyopt and transformers)
+python overhead.py          every table for a CPU, in about ten minutes (needs prodigyopt and transformers)
 python overhead.py small    one or more of those tables
 python overhead.py gpu      ResNet-18 and a GPT on a CUDA device, eager and compiled
 """
@@ -22,12 +22,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from timing import CLOCKS, Step, batches, cnn, mlp, race, seeded, steady_allocator, transformer, wide_mlp
+from models import GPT, LSTM, Data, batches, cnn, mlp, resnet18, texts, tokens, transformer, wide_mlp
+from timing import CLOCKS, Step, race, seeded, steady_allocator
 from torch import Tensor, nn
 
 import estune.torch
 
-Data = list[tuple[Tensor, Tensor]]
 OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "sgd": lambda params: torch.optim.SGD(params, lr=0.1),
     "momentum": lambda params: torch.optim.SGD(params, lr=0.01, momentum=0.9),
@@ -36,57 +36,6 @@ OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "sparse adam": torch.optim.SparseAdam,
 }
 MODES = "auto", "guard", "monitor"
-
-
-class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-
-        def layer(inputs: int, size: int, stride: int) -> list[nn.Module]:
-            return [nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False), nn.BatchNorm2d(outputs)]
-
-        self.path = nn.Sequential(*layer(inputs, 3, outputs // inputs), nn.ReLU(inplace=True), *layer(outputs, 3, 1))
-        self.shortcut = nn.Sequential(*(layer(inputs, 1, 2) if outputs > inputs else ()))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.relu(self.path(x) + self.shortcut(x))
-
-
-def resnet18() -> nn.Module:
-    """The form for CIFAR."""
-    widths = 64, 64, 64, 128, 128, 256, 256, 512, 512
-    stem = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU(inplace=True)
-    blocks = map(Residual, widths, widths[1:])
-    return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 100))
-
-
-class GPT(nn.Module):
-    """It has 98 million weights."""
-
-    WORDS, LENGTH = 8192, 512
-
-    def __init__(self, depth: int = 12, width: int = 768) -> None:
-        super().__init__()
-        self.words, self.places = nn.Embedding(self.WORDS, width), nn.Parameter(torch.zeros(self.LENGTH, width))
-        form: dict[str, Any] = {"dropout": 0, "activation": "gelu", "batch_first": True, "norm_first": True}
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(width, 12, 4 * width, **form) for _ in range(depth))
-        self.out = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, self.WORDS))
-
-    def forward(self, x: Tensor) -> Any:
-        mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
-        x = self.words(x) + self.places[: x.shape[1]]
-        for block in self.blocks:
-            x = block(x, mask, is_causal=True)
-        return self.out(x).flatten(0, 1)
-
-
-def tokens(words: int, *shape: int) -> Tensor:
-    """They follow Zipf's law."""
-    return (words ** torch.rand(shape, generator=torch.Generator().manual_seed(1))).long() - 1
-
-
-def texts(count: int, size: int, length: int) -> Data:
-    return [(x[:, :-1], x[:, 1:].flatten()) for x in tokens(GPT.WORDS, count, size, length + 1)]
 
 
 def trainer(model: nn.Module, optimizer: str, variant: str, steps: int, size: int, **options: Any) -> Step:
@@ -124,15 +73,19 @@ def whole_run(label: str, make: Callable[[], nn.Module], optimizer: str, data: D
 
 
 def small() -> None:
-    whole_run("mlp", mlp, "adamw", batches(200, 128), 2000, "prodigy", "measured")
+    whole_run("mlp", mlp, "adamw", batches(200, 128), 2000, "prodigy", "measured", "guard")
     whole_run("mlp", mlp, "momentum", batches(200, 128), 2000)
-    whole_run("cnn", cnn, "adamw", batches(200, 128), 2000, "prodigy")
+    whole_run("cnn", cnn, "adamw", batches(200, 128), 2000, "prodigy", "guard")
 
 
 def long() -> None:
     whole_run("wide mlp", wide_mlp, "momentum", batches(200, 128), 1000)
     whole_run("wide mlp", wide_mlp, "adamw", batches(200, 128), 1000)
-    whole_run("transformer", transformer, "adamw", batches(200, 128), 1000)
+    whole_run("transformer", transformer, "adamw", batches(200, 128), 1000, "guard")
+    whole_run("transformer", transformer, "fused adamw", batches(200, 128), 1000)
+    whole_run("narrow resnet", functools.partial(resnet18, 8), "momentum", batches(200, 32, (3, 32, 32)), 1000)
+    whole_run("lstm", LSTM, "adamw", batches(200, 64), 1000, "guard")
+    whole_run("small gpt", functools.partial(GPT, 2, 96), "adamw", texts(200, 4, 64), 1000)
 
 
 def sparse() -> None:
@@ -171,26 +124,33 @@ def short() -> None:
         show(f"Trainer, {steps} steps", {"plain": min(plain), "auto": min(tuned)})
 
 
-def show_copies(make: Callable[[], nn.Module], peaks: dict[str, int]) -> None:
+def show_copies(label: str, make: Callable[[], nn.Module], peaks: dict[str, int]) -> None:
     copy, plain = sum(p.nbytes for p in make().parameters()), peaks.pop("plain")
     over = "  ".join(f"{mode} {(peak - plain) / copy:+.2f}" for mode, peak in peaks.items())
-    print(f"{f'{make.__name__}, peak memory':40} in copies of {copy / 2**20:.0f} MB of weights: {over}", flush=True)
+    print(f"{f'{label}, peak memory':40} in copies of {copy / 2**20:.0f} MB of weights: {over}", flush=True)
 
 
-def small_gpt() -> nn.Module:
-    return GPT(8, 384)
+MEMORY_CASES: dict[str, tuple[Callable[[], nn.Module], str, Callable[[], Data]]] = {
+    "mlp, momentum": (functools.partial(wide_mlp, 4096), "momentum", lambda: batches(20, 8)),
+    "mlp, fused adamw": (functools.partial(wide_mlp, 4096), "fused adamw", lambda: batches(20, 8)),
+    "gpt, 64 tokens": (functools.partial(GPT, 8, 384), "fused adamw", lambda: texts(20, 2, 32)),
+    "gpt, 1,024 tokens": (functools.partial(GPT, 8, 384), "fused adamw", lambda: texts(20, 8, 128)),
+}
 
 
 def memory() -> None:
     """The peak of a process over its first steps, without recovery's copy, which is on the host whatever the device."""
     if args.peak_of:
-        step = trainer(small_gpt(), "fused adamw", args.peak_of, 20, 2, config={"without": ["recovery"]})
-        race({"": step}, texts(20, 2, 32), 20, "wall")
+        (make, optimizer, draw), variant = MEMORY_CASES[args.peak_of[0]], args.peak_of[1]
+        step = trainer(make(), optimizer, variant, 1000, len((data := draw())[0][0]), config={"without": ["recovery"]})
+        race({"": step}, data, 10, "wall")
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
         return
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Freed tensors then leave the process at once.
-    command = [sys.executable, __file__, "memory", "--peak-of"]
-    show_copies(small_gpt, {v: int(subprocess.check_output([*command, v], env=environment)) for v in ("plain", *MODES)})
+    for case, (make, _, _) in MEMORY_CASES.items():
+        command = [sys.executable, __file__, "memory", "--peak-of", case]
+        peaks = {v: int(subprocess.check_output([*command, v], env=environment)) for v in ("plain", *MODES)}
+        show_copies(case, make, peaks)
 
 
 def waits() -> None:
@@ -224,7 +184,7 @@ def gpu() -> None:
             before = torch.cuda.memory_allocated()
             race({"": trainer(make().cuda(), optimizer, variant, 200, len(data[0][0]))}, data, 200, "wall")
             peaks[variant] = torch.cuda.max_memory_allocated() - before
-        show_copies(make, peaks)
+        show_copies(make.__name__, make, peaks)
 
 
 TABLES: Sequence[Callable[[], None]] = memory, small, long, short, sparse, waits
@@ -236,7 +196,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, help="in place of each run's own length")
     parser.add_argument("--pretrained", help="a model of the Hugging Face hub, for the table short")
     parser.add_argument("--clock", choices=CLOCKS, default="wall")
-    parser.add_argument("--peak-of", help=argparse.SUPPRESS)
+    parser.add_argument("--peak-of", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.tables) - set(tables):
         parser.error(f"there is no table {unknown.pop()}")
