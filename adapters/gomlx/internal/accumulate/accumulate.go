@@ -2,6 +2,8 @@
 package accumulate
 
 import (
+	"slices"
+
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 
@@ -101,7 +103,7 @@ func (a *Accumulator) addPart(set *weights.Set, share float64, gradients, probed
 		unused.Put(weights.Gradient, unused.Zeros())
 		a.startSquares(unused)
 	}
-	args := a.device.Donate(a.device.Donate(nil, gradients...), probed...)
+	args := device.Donate(slices.Concat(gradients, probed)...)
 	if share != 1 {
 		args = append(args, share)
 	}
@@ -129,7 +131,7 @@ func (a *Accumulator) startSquares(set *weights.Set) {
 	if !a.squares {
 		return
 	}
-	set.Put(weights.Squares, a.device.Run("squaring", set, nil, func(g *graph.Graph, _ []*graph.Node) (squares []*graph.Node) {
+	set.Put(weights.Squares, a.device.RunCopying("squaring", set, nil, func(g *graph.Graph, _ []*graph.Node) (squares []*graph.Node) {
 		for _, w := range set.Weights {
 			squares = append(squares, graph.Square(w.Node(weights.Gradient, g)))
 		}

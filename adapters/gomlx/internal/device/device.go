@@ -5,12 +5,14 @@
 package device
 
 import (
+	"errors"
 	"fmt"
 	"sync/atomic"
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
+	"github.com/gomlx/compute/support/xslices"
 	"github.com/gomlx/gomlx/core/graph"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/model"
@@ -26,6 +28,7 @@ type Device struct {
 	// Assignment is that of the trainer's graphs.
 	Assignment []compute.DeviceNum
 	execs      map[key]*model.Exec
+	hosted     map[key]*hosted
 }
 
 type key struct {
@@ -33,21 +36,40 @@ type key struct {
 	variant any
 }
 
+// Builder makes a graph's results from its arguments.
+type Builder func(g *graph.Graph, args []*graph.Node) []*graph.Node
+
+// New returns a Device with no graphs.
+func New(backend compute.Backend, store *model.Store) *Device {
+	return &Device{Backend: backend, Store: store, execs: map[key]*model.Exec{}, hosted: map[key]*hosted{}}
+}
+
 // Run runs a graph, which is built the first time. The name and the variant, any comparable value, must tell apart all
-// that it depends on besides the shapes of its arguments.
-func (d *Device) Run(name string, variant any, args []any, build func(g *graph.Graph, args []*graph.Node) []*graph.Node) []*tensors.Tensor {
+// that it depends on. On a CPU it is fused if it can be.
+func (d *Device) Run(name string, variant any, args []any, build Builder) []*tensors.Tensor {
+	if CanFuse(d.Backend) {
+		if results, ok := d.runOnHost(key{name, variant}, args, build); ok {
+			return results
+		}
+	}
+	return d.RunCompiled(name, variant, args, build)
+}
+
+// RunCompiled is Run by the backend, which also tells apart the shapes of the arguments.
+func (d *Device) RunCompiled(name string, variant any, args []any, build Builder) []*tensors.Tensor {
 	exec := d.execs[key{name, variant}]
 	if exec == nil {
-		exec = Check(model.NewExecCanonical(d.Backend, d.Store,
-			func(_ *model.Scope, g *graph.Graph, args []*graph.Node) []*graph.Node { return build(g, args) }, -1, -1, false, true, true))
+		exec = d.newExec(build)
 		exec.WithName("estune " + name).SetMaxCache(-1).SetNodeLogger(nil)
 		if d.Assignment != nil {
 			exec.WithDeviceAssignment(d.Assignment)
 		}
-		if d.execs == nil {
-			d.execs = map[key]*model.Exec{}
-		}
 		d.execs[key{name, variant}] = exec
+	}
+	for i, arg := range args {
+		if gift, ok := arg.(donated); ok {
+			args[i] = Check(graph.DonateTensorBuffer(gift.Tensor, d.Backend, d.number()))
+		}
 	}
 	results, err := exec.Call(args...)
 	if err != nil {
@@ -56,24 +78,54 @@ func (d *Device) Run(name string, variant any, args []any, build func(g *graph.G
 	return results
 }
 
+// RunCopying is Run for results as large as the weights, whose memory the go backend reuses only if it has made them.
+func (d *Device) RunCopying(name string, variant any, args []any, build Builder) []*tensors.Tensor {
+	if IsGo(d.Backend) {
+		return d.RunCompiled(name, variant, args, build)
+	}
+	return d.Run(name, variant, args, build)
+}
+
+func (d *Device) newExec(build Builder) *model.Exec {
+	return Check(model.NewExecCanonical(d.Backend, d.Store,
+		func(_ *model.Scope, g *graph.Graph, args []*graph.Node) []*graph.Node { return build(g, args) }, -1, -1, false, true, true))
+}
+
+func (d *Device) number() compute.DeviceNum {
+	if len(d.Assignment) > 0 {
+		return d.Assignment[0]
+	}
+	return 0
+}
+
+var errBuilt = errors.New("the graph has been built")
+
+// Inspect builds a graph that is never compiled.
+func (d *Device) Inspect(args []shapes.Shape, build func(g *graph.Graph, args []*graph.Node)) {
+	exec := d.newExec(func(g *graph.Graph, args []*graph.Node) []*graph.Node {
+		build(g, args)
+		panic(errBuilt)
+	})
+	defer exec.Finalize()
+	if _, err := exec.Compile(args...); !errors.Is(err, errBuilt) {
+		panic(err)
+	}
+}
+
 // Reset frees the graphs.
 func (d *Device) Reset() {
 	for _, exec := range d.execs {
 		exec.Finalize()
 	}
-	d.execs = nil
+	clear(d.execs)
+	clear(d.hosted)
 }
 
-// Donate appends the tensors as arguments whose memory the graph may reuse. They cannot be used afterwards.
-func (d *Device) Donate(args []any, values ...*tensors.Tensor) []any {
-	var device compute.DeviceNum
-	if len(d.Assignment) > 0 {
-		device = d.Assignment[0]
-	}
-	for _, value := range values {
-		args = append(args, Check(graph.DonateTensorBuffer(value, d.Backend, device)))
-	}
-	return args
+type donated struct{ *tensors.Tensor }
+
+// Donate makes arguments whose memory the graph may reuse. The tensors cannot be used afterwards.
+func Donate(values ...*tensors.Tensor) []any {
+	return xslices.Map(values, func(value *tensors.Tensor) any { return donated{value} })
 }
 
 // Lend makes arguments of tensors that the graph only reads.
@@ -92,7 +144,7 @@ func (d *Device) Recycle(values []*tensors.Tensor) {
 		Free(values...)
 		return
 	}
-	d.Run("recycling", nil, d.Donate(nil, values...), func(g *graph.Graph, _ []*graph.Node) []*graph.Node {
+	d.RunCompiled("recycling", nil, Donate(values...), func(g *graph.Graph, _ []*graph.Node) []*graph.Node {
 		return []*graph.Node{graph.Const(g, false)}
 	})
 }

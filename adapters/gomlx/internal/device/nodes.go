@@ -61,7 +61,8 @@ func Dot(a, b *graph.Node) *graph.Node { return Total(graph.Mul(a, b)) }
 
 // Total sums one axis at a time, as a long float32 sum drifts on the go backend.
 func Total(x *graph.Node) *graph.Node {
-	if on := x.Graph().Backend(); !IsGo(on) && on.HasSharedBuffers() && x.Rank() > 1 && x.Shape().Size() > 0 {
+	on := x.Graph().Backend()
+	if isFused := CanFuse(on) && x.DType() == dtypes.Float32; !IsGo(on) && on.HasSharedBuffers() && !isFused && x.Rank() > 1 && x.Shape().Size() > 0 {
 		// On a CPU, XLA sums one value at a time, and a matrix product is up to 15 times as fast.
 		rows := graph.Reshape(x, -1, x.Shape().Dim(-1))
 		x = graph.Einsum("ij,j->i", rows, graph.Ones(x.Graph(), shapes.Make(x.DType(), rows.Shape().Dim(-1))))
@@ -75,13 +76,20 @@ func Total(x *graph.Node) *graph.Node {
 // Changed yields the variables that g has changed so far, each with the value that it came in with.
 func Changed(g *graph.Graph) iter.Seq2[*model.Variable, *graph.Node] {
 	return func(yield func(*model.Variable, *graph.Node) bool) {
+		variablesOf(g)(func(v *model.Variable, parameter *graph.Node) bool { return !v.ChangedInGraph(g) || yield(v, parameter) })
+	}
+}
+
+// variablesOf yields the variables that g has used so far, each with its parameter.
+func variablesOf(g *graph.Graph) iter.Seq2[*model.Variable, *graph.Node] {
+	return func(yield func(*model.Variable, *graph.Node) bool) {
 		for handle := range g.NumParameters() {
 			parameter := g.GetParameterByHandle(graph.ParameterHandle(handle))
 			name := parameter.GetParameterName()
 			if !strings.HasPrefix(name, "/") {
 				continue
 			}
-			if v := model.GetStore(g).GetVariable(name); v != nil && v.ChangedInGraph(g) && !yield(v, parameter) {
+			if v := model.GetStore(g).GetVariable(name); v != nil && !yield(v, parameter) {
 				return
 			}
 		}

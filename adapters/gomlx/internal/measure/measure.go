@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 
+	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/gomlx/core/graph"
 	"gonum.org/v1/gonum/floats"
 
@@ -63,7 +64,7 @@ func (m Meter) Observe(u *accumulate.Update, asked chain.Measure, all *weights.S
 	}
 	sums := make([]float64, numSums)
 	sums[ownRate], sums[gradNormSq] = last.OwnRate, last.NormSq
-	first, others := m.split(want)
+	first, others := m.split(u.Weights.Set, want)
 	if !isOnePass || first != (wanted{}) {
 		if sums = m.sum(u.Weights.Set, first); want.sampled != nil {
 			sample = sums[numSums:]
@@ -120,10 +121,11 @@ func describeNoise(o *chain.Observation, u *accumulate.Update, squares chain.Val
 	}
 }
 
-// split shares the measurements among graphs. On XLA each is in one graph or two, as compiling every combination that a
-// run asks for would take longer than all its measuring.
-func (m Meter) split(want wanted) (first wanted, others []wanted) {
-	if device.IsGo(m.Device.Backend) {
+// split shares the measurements among graphs. Where XLA compiles them each is in one graph or two, as compiling every
+// combination that a run asks for would take longer than all its measuring.
+func (m Meter) split(set *weights.Set, want wanted) (first wanted, others []wanted) {
+	isSingle := !slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool { return w.DType() != dtypes.Float32 })
+	if device.IsGo(m.Device.Backend) || device.CanFuse(m.Device.Backend) && isSingle && want.sampled == nil {
 		return want, nil
 	}
 	if want.distance || want.weights {

@@ -88,11 +88,10 @@ func (r standIn) UpdateGraph(scope *model.Scope, g *graph.Graph, loss *graph.Nod
 	r.layouts[g.GraphId()], r.witness = layout, g
 }
 
-// isSummedInPlace says that a gradient's norm is taken after the pass, from its memory. The go backend would write out
-// all the squares first, which takes time and raises ResNet-18's peak memory by a fifth.
+// isSummedInPlace says that a gradient's norm is taken after the pass, from its memory. XLA would compile a kernel for
+// each, and the go backend would write out all the squares first, which raises ResNet-18's peak memory by a fifth.
 func (r *Runner) isSummedInPlace(layout *Layout, i int) bool {
-	w := layout.Set.Weights[i]
-	return device.IsGo(r.device.Backend) && !layout.IsPlanned && w.IsLarge() && w.DType() == dtypes.Float32
+	return r.device.Backend.HasSharedBuffers() && !layout.IsPlanned && layout.Set.Weights[i].DType() == dtypes.Float32
 }
 
 // gradientSums is ‖g‖², but for what isSummedInPlace, and then any sample.

@@ -72,7 +72,7 @@ type Pipeline struct {
 
 // New always returns a Pipeline with a Trainer. Err says whether it can train.
 func New(c Config) *Pipeline {
-	on := &device.Device{Backend: c.Backend, Store: c.Store}
+	on := device.New(c.Backend, c.Store)
 	p := &Pipeline{Chain: c.Chain, Pace: Pace{Sizes: c.Sizes}, device: on, index: weights.NewIndex(on), history: history.History{Device: on}}
 	p.Err = p.try(func() {
 		p.PlansFrom = plansFrom(c.Backend)
@@ -277,7 +277,7 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 	} else {
 		p.history.DropLead()
 	}
-	p.optimizer.Apply(set, u.Last.Hooks, gradients, d, o.Loss)
+	p.optimizer.Apply(set, u.Last.Hooks, gradients, d, o)
 }
 
 // zeroMetrics restarts the metrics. gomlx's own reset leaves a moving average at NaN.

@@ -2,7 +2,6 @@
 package update
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 
@@ -96,8 +95,6 @@ func (o *Optimizer) Defer(set *weights.Set, loss *graph.Node) (ownRate *graph.No
 	return o.ownRateGraph(g), hooks
 }
 
-var errBuilt = errors.New("the update has been built")
-
 // Prepare builds, once, an update that is never run. That creates the optimizer's variables, shows which they are, and
 // shows whether the optimizer follows the learning rate variable.
 func (o *Optimizer) Prepare(set *weights.Set, hooks Hooks) {
@@ -109,15 +106,7 @@ func (o *Optimizer) Prepare(set *weights.Set, hooks Hooks) {
 		o.lossDType = o.ownRate().DType()
 	}
 	var refusal error
-	exec := model.MustNewExec(o.device.Backend, o.device.Store, func(_ *model.Scope, g *graph.Graph) {
-		refusal = o.inspect(g, set, hooks)
-		// This spares compiling it.
-		panic(errBuilt)
-	})
-	defer exec.Finalize()
-	if _, err := exec.Compile(); !errors.Is(err, errBuilt) {
-		panic(err)
-	}
+	o.device.Inspect(nil, func(g *graph.Graph, _ []*graph.Node) { refusal = o.inspect(g, set, hooks) })
 	device.Must(refusal)
 }
 
@@ -145,18 +134,23 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 }
 
 // Apply makes a prepared update. It takes over the gradients.
-func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Tensor, d *chain.Decision, loss float64) {
+func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Tensor, d *chain.Decision, seen *chain.Observation) {
 	rateVar := o.device.Store.GetVariable(ratePath)
-	args, name := append(o.device.Donate(nil, gradients...), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
+	args, name := append(device.Donate(gradients...), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
 	isAveraged := d.Average.IsSet()
 	if isAveraged {
 		args, name = append(args, shapes.CastAsDType(d.Average.Push, rateVar.DType()), shapes.CastAsDType(d.Average.Fade, rateVar.DType())), "averaging"
 	}
 	if o.Form.Measured {
 		// Only such an optimizer may read the loss.
-		args = append(args, shapes.CastAsDType(loss, o.lossDType))
+		args = append(args, shapes.CastAsDType(seen.Loss, o.lossDType))
 	}
-	o.device.Run(name, kind{set, hooks.key}, args, func(_ *graph.Graph, args []*graph.Node) []*graph.Node {
+	run := o.device.Run
+	if !isAveraged && d.StepSize == seen.OwnStepSize.Or(0) && !device.IsGo(o.device.Backend) {
+		// This is plain gomlx's update, and XLA rounds that in its own way.
+		run = o.device.RunCompiled
+	}
+	run(name, kind{set, hooks.key}, args, func(_ *graph.Graph, args []*graph.Node) []*graph.Node {
 		s := step{rate: args[len(set.Weights)], loss: graph.ConvertDType(args[len(args)-1], o.lossDType)}
 		if isAveraged {
 			s.push, s.fade = args[len(args)-2], args[len(args)-1]

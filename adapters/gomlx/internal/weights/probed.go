@@ -22,7 +22,7 @@ func (s *Set) ReduceProbed(gradients []*tensors.Tensor) []*tensors.Tensor {
 		return gradients
 	}
 	on := s.index.device
-	return on.Run("reducing", s, on.Donate(nil, gradients...), func(g *graph.Graph, gradients []*graph.Node) (reduced []*graph.Node) {
+	return on.Run("reducing", s, device.Donate(gradients...), func(g *graph.Graph, gradients []*graph.Node) (reduced []*graph.Node) {
 		for i, w := range s.Weights {
 			if x := gradients[i]; w.IsLarge() {
 				reduced = append(reduced, device.Pack(w.Thin(x), device.Dot(device.Precise(x), w.Step(g))))

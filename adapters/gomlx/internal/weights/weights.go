@@ -103,7 +103,7 @@ func (s *Set) Values() []*tensors.Tensor {
 // CopyTo fills a slot with copies of a tensor for each weight, which are thin unless the slot is Previous.
 func (s *Set) CopyTo(slot Slot, values []*tensors.Tensor) {
 	isWhole := slot == Previous || !slices.ContainsFunc(s.Weights, (*Weight).IsLarge)
-	s.Put(slot, s.index.device.Run("copying", [2]any{s, isWhole}, device.Lend(values...), func(_ *graph.Graph, values []*graph.Node) (copies []*graph.Node) {
+	s.Put(slot, s.index.device.RunCopying("copying", [2]any{s, isWhole}, device.Lend(values...), func(_ *graph.Graph, values []*graph.Node) (copies []*graph.Node) {
 		for i, x := range values {
 			if !isWhole {
 				x = s.Weights[i].Thin(x)

@@ -1,0 +1,16 @@
+//go:build !(goexperiment.simd && amd64)
+
+package fused
+
+// IsFast reports whether the kernels use vector instructions. Without them a backend is faster.
+func IsFast() bool { return false }
+
+func (o op) run(to, a, b *block, count int) {
+	for i := range to[:count] {
+		if o == fill {
+			to[i] = a[0]
+		} else {
+			to[i] = float32(o.apply(float64(a[i]), float64(b[i])))
+		}
+	}
+}
