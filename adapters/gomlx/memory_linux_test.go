@@ -78,7 +78,7 @@ func trainForMemory(b *testing.B, side string) {
 	w := workload{"mlp", "momentum", models.MLP(10, 2048, 2048, 2048, 2048, 2048, 2048), 8, 6}
 	on, err := chosen.Open()
 	check(b, err)
-	plain, batches := w.plain(on), pictures(b, w.batch)
+	plain, batches := w.plain(on), w.batches(b)
 	trainer, store := stepper(plain), plain.Store()
 	if side != "plain" {
 		options := estune.Options{Recipe: recipe.Options{Mode: recipe.Mode(side)}}

@@ -1,6 +1,7 @@
 package gomlx_test
 
 import (
+	"io"
 	"math/rand/v2"
 	"testing"
 	"time"
@@ -51,11 +52,15 @@ func timeStep(b *testing.B, trainer stepper, batch train.Batch) clock {
 	return clock{time.Since(began), support.CPUTime() - cpu, 1}
 }
 
-func pictures(b *testing.B, size int) func(step int) train.Batch {
-	set, err := data.FashionSample()
+func (w workload) batches(b *testing.B) func(step int) train.Batch {
+	source := data.SampleImages
+	if w.name == "transformer" {
+		source = data.SampleText
+	}
+	set, err := data.Open(b.Context(), source, io.Discard)
 	check(b, err)
 	return func(step int) train.Batch {
-		random, indices := rand.New(rand.NewPCG(uint64(step), 0)), make([]int, size)
+		random, indices := rand.New(rand.NewPCG(uint64(step), 0)), make([]int, w.batch)
 		for i := range indices {
 			indices[i] = random.IntN(set.Train.Len())
 		}
@@ -99,7 +104,7 @@ func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
 	on, err := chosen.Open()
 	check(b, err)
 	defer on.Finalize()
-	batches := pictures(b, w.batch)
+	batches := w.batches(b)
 	var plain, plainSteady, whole, ordinary, measured, probed clock
 	for b.Loop() {
 		base, tuned := w.plain(on), w.tuned(on, estune.Options{Chain: newChain()})
@@ -112,7 +117,7 @@ func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
 			}
 			var times [2]clock
 			for turn := range times {
-				which := (i + turn) % 2
+				which := (i + turn + 1) % 2
 				times[which] = timeStep(b, [2]stepper{base, tuned}[which], batches(i))
 			}
 			plain.add(times[0])
@@ -154,6 +159,7 @@ func BenchmarkNarrow(b *testing.B) {
 	for _, w := range []workload{
 		{"resnet18", "momentum", models.ResNet18(100, 8), 16, 1000},
 		{"mlp", "adamw", models.MLP(10, 512, 512), 256, 1000},
+		{"transformer", "adamw", models.Transformer(128, 64, 2, 4), 16, 1000},
 	} {
 		b.Run(w.String(), func(b *testing.B) { w.race(b, defaultChain) })
 	}
