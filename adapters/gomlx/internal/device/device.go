@@ -47,7 +47,7 @@ func New(backend compute.Backend, store *model.Store) *Device {
 // Run runs a graph, which is built the first time. The name and the variant, any comparable value, must tell apart all
 // that it depends on. On a CPU it is fused if it can be.
 func (d *Device) Run(name string, variant any, args []any, build Builder) []*tensors.Tensor {
-	if CanFuse(d.Backend) {
+	if CanFuse(d.Backend, dtypes.Float32) {
 		if results, ok := d.runOnHost(key{name, variant}, args, build); ok {
 			return results
 		}

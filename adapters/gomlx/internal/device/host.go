@@ -1,9 +1,11 @@
 package device
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/gomlx/compute"
+	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/compute/shapes"
 	"github.com/gomlx/compute/support/xslices"
 	"github.com/gomlx/gomlx/core/graph"
@@ -13,26 +15,28 @@ import (
 	"github.com/estune/estune/adapters/gomlx/internal/fused"
 )
 
-// CanFuse reports whether the backend's tensors are in host memory, where package fused can run graphs on them.
-func CanFuse(backend compute.Backend) bool { return backend.HasSharedBuffers() && fused.IsFast() }
+// CanFuse reports whether package fused can run graphs on a backend's tensors of this type.
+func CanFuse(backend compute.Backend, dtype dtypes.DType) bool {
+	return backend.HasSharedBuffers() && fused.IsFast() && dtype == dtypes.Float32
+}
 
 // hosted is a graph that runs on the host, unless it has no program.
 type hosted struct {
 	program *fused.Program
 	// The graph's parameters are its arguments and then the variables.
-	variables []*model.Variable
-	isChanged []bool
-	results   []shapes.Shape
+	variables           []*model.Variable
+	parameters, results []shapes.Shape
+	isChanged           []bool
 }
 
 func (d *Device) trace(args []shapes.Shape, build Builder) (h *hosted) {
-	h = &hosted{}
+	h = &hosted{parameters: args, isChanged: make([]bool, len(args))}
 	d.Inspect(args, func(g *graph.Graph, args []*graph.Node) {
 		results := build(g, args)
 		var outputs []fused.Output
 		for v, parameter := range variablesOf(g) {
-			h.variables, h.isChanged = append(h.variables, v), append(h.isChanged, v.ChangedInGraph(g))
-			if v.ChangedInGraph(g) {
+			h.variables, h.parameters = append(h.variables, v), append(h.parameters, v.Shape().Clone())
+			if h.isChanged = append(h.isChanged, v.ChangedInGraph(g)); v.ChangedInGraph(g) {
 				outputs = append(outputs, fused.Output{Node: v.NodeValue(g), Tensor: int(parameter.GetParameterHandle())})
 			}
 		}
@@ -68,11 +72,11 @@ func (d *Device) runOnHost(k key, args []any, build Builder) (results []*tensors
 		Must(d.Store.InitializeVariables(d.Backend, nil))
 	}
 	var flats []any
-	for _, input := range inputs {
-		flats = append(flats, flatOf(input, false))
-	}
-	for i, v := range h.variables {
-		flats = append(flats, flatOf(v.MustValue(), h.isChanged[i]))
+	for i, input := range append(inputs, xslices.Map(h.variables, (*model.Variable).MustValue)...) {
+		if !input.Shape().Equal(h.parameters[i]) {
+			panic(fmt.Errorf("%s: a tensor of the shape %s has become one of %s", k.name, h.parameters[i], input.Shape()))
+		}
+		flats = append(flats, flatOf(input, h.isChanged[i]))
 	}
 	for _, shape := range h.results {
 		result := Check(tensors.FromShapeForBackend(d.Backend, d.number(), shape))

@@ -61,8 +61,7 @@ func Dot(a, b *graph.Node) *graph.Node { return Total(graph.Mul(a, b)) }
 
 // Total sums one axis at a time, as a long float32 sum drifts on the go backend.
 func Total(x *graph.Node) *graph.Node {
-	on := x.Graph().Backend()
-	if isFused := CanFuse(on) && x.DType() == dtypes.Float32; !IsGo(on) && on.HasSharedBuffers() && !isFused && x.Rank() > 1 && x.Shape().Size() > 0 {
+	if on := x.Graph().Backend(); !IsGo(on) && on.HasSharedBuffers() && !CanFuse(on, x.DType()) && x.Rank() > 1 && x.Shape().Size() > 0 {
 		// On a CPU, XLA sums one value at a time, and a matrix product is up to 15 times as fast.
 		rows := graph.Reshape(x, -1, x.Shape().Dim(-1))
 		x = graph.Einsum("ij,j->i", rows, graph.Ones(x.Graph(), shapes.Make(x.DType(), rows.Shape().Dim(-1))))
@@ -76,7 +75,9 @@ func Total(x *graph.Node) *graph.Node {
 // Changed yields the variables that g has changed so far, each with the value that it came in with.
 func Changed(g *graph.Graph) iter.Seq2[*model.Variable, *graph.Node] {
 	return func(yield func(*model.Variable, *graph.Node) bool) {
-		variablesOf(g)(func(v *model.Variable, parameter *graph.Node) bool { return !v.ChangedInGraph(g) || yield(v, parameter) })
+		variablesOf(g)(func(v *model.Variable, parameter *graph.Node) bool {
+			return !v.ChangedInGraph(g) || yield(v, parameter)
+		})
 	}
 }
 

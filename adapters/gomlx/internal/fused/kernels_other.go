@@ -14,3 +14,5 @@ func (o op) run(to, a, b *block, count int) {
 		}
 	}
 }
+
+func prefetch(*block) {}

@@ -143,7 +143,9 @@ func (w *worker) runBlock(body []instruction, tensors []any, from, count int) {
 			case count < blockSize:
 				copy(to[:count], flat)
 			default:
-				to = (*block)(flat)
+				if to = (*block)(flat); len(flat) >= 2*blockSize {
+					prefetch((*block)(flat[blockSize:]))
+				}
 			}
 		default:
 			in.op.run(to, first, w.held[in.second], count)

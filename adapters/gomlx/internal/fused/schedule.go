@@ -18,60 +18,67 @@ type loop struct {
 
 // schedule shares the values among scalars and loops.
 func schedule(values []*value) *Program {
-	p, stored := &Program{}, map[int]*value{}
-	for _, v := range values {
-		if v.op == store && v.count > 1 {
-			stored[v.tensor] = v
-		}
-	}
-	leader := map[*value]*value{}
-	find := func(v *value) *value {
-		for leader[v] != nil {
-			v = leader[v]
-		}
-		return v
-	}
-	join := func(v, other *value) {
-		if other != nil && other.count > 1 && find(v) != find(other) {
-			leader[find(v)] = find(other)
-		}
-	}
-	for _, v := range values {
-		join(v, v.a)
-		join(v, v.b)
-		if over := stored[v.tensor]; v.op == load && v.count > 1 && over != nil {
-			if join(v, over); v.view != over.view {
-				refuse("a tensor is read at other places than it is written")
-			}
-		}
-		if v.op == store && v.a.op == load && v.count > 1 && v.a.tensor != v.tensor && stored[v.a.tensor] != nil {
-			refuse("a tensor is both copied and written over")
-		}
-	}
-	var groups [][]*value
-	groupOf := map[*value]int{}
+	p, loopOf := &Program{}, connect(values)
+	var leaders []*value
+	members := map[*value][]*value{}
 	for _, v := range values {
 		if v.isLate {
 			p.late = append(p.late, v)
 		} else if v.count == 1 {
 			p.early = append(p.early, v)
 		}
-		if v.count > 1 || v.op == sum {
-			if _, ok := groupOf[find(v)]; !ok {
-				groupOf[find(v)], groups = len(groups), append(groups, nil)
+		if leader := loopOf(v); v.count > 1 || v.op == sum {
+			if members[leader] = append(members[leader], v); len(members[leader]) == 1 {
+				leaders = append(leaders, leader)
 			}
-			groups[groupOf[find(v)]] = append(groups[groupOf[find(v)]], v)
 		}
 	}
-	for _, group := range groups {
-		p.addLoop(newLoop(group))
+	for _, leader := range leaders {
+		p.addLoop(newLoop(members[leader]))
 	}
 	return p
 }
 
+// connect puts each value in one loop with its operands, and a tensor's store with its load. The function that it returns
+// gives the same value for all of a loop.
+func connect(values []*value) (loopOf func(*value) *value) {
+	joined, stores := map[*value]*value{}, map[int]*value{}
+	loopOf = func(v *value) *value {
+		for joined[v] != nil {
+			v = joined[v]
+		}
+		return v
+	}
+	for _, v := range values {
+		if v.op == store && v.count > 1 {
+			stores[v.tensor] = v
+		}
+	}
+	storeOver := func(v *value) *value {
+		if v.op != load || v.count == 1 {
+			return nil
+		}
+		return stores[v.tensor]
+	}
+	for _, v := range values {
+		if over := storeOver(v); over != nil && over.view != v.view {
+			refuse("a tensor is read at other places than it is written")
+		}
+		if v.op == store && storeOver(v.a) != nil && storeOver(v.a) != v {
+			refuse("a tensor is both copied and written over")
+		}
+		for _, other := range []*value{v.a, v.b, storeOver(v)} {
+			if other != nil && other.count > 1 && loopOf(v) != loopOf(other) {
+				joined[loopOf(v)] = loopOf(other)
+			}
+		}
+	}
+	return loopOf
+}
+
 func newLoop(values []*value) *loop {
-	isStore := func(v *value) bool { return v.op == store }
-	values = slices.Concat(slices.DeleteFunc(slices.Clone(values), isStore), slices.DeleteFunc(values, func(v *value) bool { return !isStore(v) }))
+	stage := map[op]int{store: 1}
+	slices.SortStableFunc(values, func(a, b *value) int { return stage[a.op] - stage[b.op] })
 	l, registerOf, lastUse := &loop{count: values[0].count}, map[*value]int{}, map[*value]*value{}
 	for _, v := range values {
 		lastUse[v.a], lastUse[v.b] = v, v

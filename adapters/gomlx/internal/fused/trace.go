@@ -68,7 +68,7 @@ func New(outputs []Output) (p *Program, err error) {
 	return p, refused.error
 }
 
-func (t *tracer) add(v value) *value {
+func (t *tracer) record(v value) *value {
 	isScalarType := v.dtype == dtypes.Float64 || v.dtype == dtypes.Int64 && v.op.keepsIntegers()
 	if v.count < 1 || v.dtype != dtypes.Float32 && (v.count > 1 || !isScalarType) || v.count > 1 && v.op.isScalarOnly() {
 		refuse("there is no kernel for an operation on %d values of %s", v.count, v.dtype)
@@ -83,7 +83,7 @@ func (t *tracer) add(v value) *value {
 func (t *tracer) store(node *graph.Node, tensor, start int) {
 	if node.Type() != graph.NodeTypeConcatenate || node.Rank() != 1 {
 		size := node.Shape().Size()
-		t.add(value{op: store, a: t.trace(node, whole(node)), dtype: node.DType(), view: view{start, 1, size}, tensor: tensor, isLate: size == 1})
+		t.record(value{op: store, a: t.trace(node, whole(node)), dtype: node.DType(), view: view{start, 1, size}, tensor: tensor, isLate: size == 1})
 		return
 	}
 	for _, part := range node.Inputs() {
@@ -123,9 +123,10 @@ func (t *tracer) translate(node *graph.Node, at view) *value {
 		for terms.Type() == graph.NodeTypeReduceSum {
 			terms = terms.Inputs()[0]
 		}
-		if v.op, v.a, v.isLate = sum, t.trace(terms, whole(terms)), true; terms.Shape().Size() == 1 {
-			return v.a
-		} else if v.a.count == 1 {
+		if terms.Shape().Size() == 1 {
+			return t.trace(terms, at)
+		}
+		if v.op, v.a, v.isLate = sum, t.trace(terms, whole(terms)), true; v.a.count == 1 {
 			refuse("a sum is of a broadcast scalar")
 		}
 	default:
@@ -136,5 +137,5 @@ func (t *tracer) translate(node *graph.Node, at view) *value {
 		v.a, v.b = t.trace(inputs[0], at), t.trace(inputs[len(inputs)-1], at)
 		v.count = max(v.a.count, v.b.count)
 	}
-	return t.add(v)
+	return t.record(v)
 }

@@ -5,7 +5,6 @@ import (
 	"math"
 	"slices"
 
-	"github.com/gomlx/compute/dtypes"
 	"github.com/gomlx/gomlx/core/graph"
 	"gonum.org/v1/gonum/floats"
 
@@ -124,8 +123,8 @@ func describeNoise(o *chain.Observation, u *accumulate.Update, squares chain.Val
 // split shares the measurements among graphs. Where XLA compiles them each is in one graph or two, as compiling every
 // combination that a run asks for would take longer than all its measuring.
 func (m Meter) split(set *weights.Set, want wanted) (first wanted, others []wanted) {
-	isSingle := !slices.ContainsFunc(set.Weights, func(w *weights.Weight) bool { return w.DType() != dtypes.Float32 })
-	if device.IsGo(m.Device.Backend) || device.CanFuse(m.Device.Backend) && isSingle && want.sampled == nil {
+	isCompiled := func(w *weights.Weight) bool { return !device.CanFuse(m.Device.Backend, w.DType()) }
+	if device.IsGo(m.Device.Backend) || want.sampled == nil && !slices.ContainsFunc(set.Weights, isCompiled) {
 		return want, nil
 	}
 	if want.distance || want.weights {
