@@ -11,14 +11,14 @@ import (
 func IsFast() bool { return archsimd.X86.AVX2() }
 
 // run applies the operation to count entries, and to some that follow them.
-func (o op) run(to, a, b *block, count int) {
-	if runVectors(o, to, a, b, count); IsFast() {
+func (o op) run(to, a, b, c *block, count int) {
+	if runVectors(o, to, a, b, c, count); IsFast() {
 		// Scalar code runs slowly until they are cleared.
 		archsimd.ClearAVXUpperBits()
 	}
 }
 
-func runVectors(o op, to, a, b *block, count int) {
+func runVectors(o op, to, a, b, c *block, count int) {
 	first := simd.BroadcastFloat32s(a[0])
 	// These spare the loops their checks.
 	width, _, _ := first.Len(), to[0], b[0]
@@ -35,6 +35,14 @@ func runVectors(o op, to, a, b *block, count int) {
 	case multiply:
 		for i := 0; i <= last; i += width {
 			simd.LoadFloat32s(a[i:]).Mul(simd.LoadFloat32s(b[i:])).Store(to[i:])
+		}
+	case addProduct:
+		for i := 0; i <= last; i += width {
+			simd.LoadFloat32s(c[i:]).Add(simd.LoadFloat32s(a[i:]).Mul(simd.LoadFloat32s(b[i:]))).Store(to[i:])
+		}
+	case subtractProduct:
+		for i := 0; i <= last; i += width {
+			simd.LoadFloat32s(c[i:]).Sub(simd.LoadFloat32s(a[i:]).Mul(simd.LoadFloat32s(b[i:]))).Store(to[i:])
 		}
 	case fill:
 		for i := 0; i <= last; i += width {

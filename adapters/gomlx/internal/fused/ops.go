@@ -26,6 +26,9 @@ const (
 	root
 	power
 	convert
+	// These give c + a·b and c − a·b, with the product rounded.
+	addProduct
+	subtractProduct
 )
 
 var arithmetic = map[graph.NodeType]op{

@@ -102,7 +102,7 @@ func (w *worker) run(j *job, tensors []any) {
 	for _, s := range j.scalars {
 		to := &w.own[s.to]
 		to[0], w.held[s.to] = float32(s.number), to
-		fill.run(to, to, to, longest)
+		fill.run(to, to, to, nil, longest)
 	}
 	for _, s := range j.sums {
 		clear(w.own[s.to][:longest])
@@ -132,7 +132,7 @@ func (w *worker) runBlock(body []instruction, tensors []any, from, count int) {
 		case sum:
 			// A short block has stale entries after its own.
 			clear(first[count:])
-			add.run(to, to, first, count)
+			add.run(to, to, first, nil, count)
 		case load:
 			flat := tensors[in.tensor].([]float32)[in.start+from*in.stride:]
 			switch {
@@ -148,7 +148,10 @@ func (w *worker) runBlock(body []instruction, tensors []any, from, count int) {
 				}
 			}
 		default:
-			in.op.run(to, first, w.held[in.second], count)
+			if s := in.into; s != nil && count == blockSize {
+				to = (*block)(tensors[s.tensor].([]float32)[s.start+from:])
+			}
+			in.op.run(to, first, w.held[in.second], w.held[in.third], count)
 		}
 		w.held[in.to] = to
 	}

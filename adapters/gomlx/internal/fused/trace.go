@@ -29,9 +29,9 @@ func whole(node *graph.Node) view { return view{0, 1, node.Shape().Size()} }
 
 // value is one operation. It is a scalar if its count is 1, and else it belongs to a loop over that many float32 entries.
 type value struct {
-	op    op
-	a, b  *value
-	dtype dtypes.DType
+	op      op
+	a, b, c *value
+	dtype   dtypes.DType
 	// The view is of the tensor that is loaded or stored. Other operations have only its count.
 	view
 	tensor int
@@ -63,7 +63,7 @@ func New(outputs []Output) (p *Program, err error) {
 		for _, output := range outputs {
 			t.store(output.Node, output.Tensor, 0)
 		}
-		p = schedule(t.values)
+		p = schedule(mergeProducts(t.values))
 	})
 	return p, refused.error
 }
