@@ -81,8 +81,14 @@ func cropOf(view uint64) crop {
 
 // draw writes picture i into dst. What a crop moves in from outside is 0, the mean colour.
 func (m *Images) draw(dst []float32, i int, c crop) {
-	clear(dst)
 	picture, stride := m.pixels[i*len(dst):][:len(dst)], m.Width*m.Channels
+	if levels := &m.levels[0]; m.Channels == 1 && c == (crop{}) {
+		for k, level := range picture {
+			dst[k] = levels[level]
+		}
+		return
+	}
+	clear(dst)
 	left, right := max(0, -c.right), min(m.Width, m.Width-c.right)
 	if left >= right {
 		return
