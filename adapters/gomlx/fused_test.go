@@ -36,7 +36,7 @@ func fusedOptimizers() map[string]func() optimizer.Interface {
 	}
 }
 
-func TestFusedStepsAreThoseOfDoublePrecision(t *testing.T) {
+func TestFusedFormulasAreThoseOfDoublePrecision(t *testing.T) {
 	for name, opt := range fusedOptimizers() {
 		t.Run(name, func(t *testing.T) {
 			plugins := []chain.Plugin{shrinking(0.05, 1e6), growing(3, 32), asking(allSums | chain.MeasureNoise)}
@@ -71,21 +71,23 @@ func TestFusedStepsAreThoseOfDoublePrecision(t *testing.T) {
 	}
 }
 
-func TestAFusedStepCompilesOnlyTheModel(t *testing.T) {
+func TestAFusedStepIsOneCall(t *testing.T) {
 	if !device.CanFuse(backend, dtypes.Float32) {
 		t.Skip("needs a CPU's vector instructions")
 	}
-	options, _ := recorded(t, shrinking(0.05, 1e6), asking(chain.MeasureDistance|chain.MeasureWeights))
-	trainer := estune.NewTrainer(backend, newStore(), single, singleLoss, optimizers()["adamw"](), nil, nil, options)
-	step(t, trainer, draw(0, 16))
-	profiler := profile.New(backend)
-	check(t, profiler.RequireAnnotations(false).Start())
-	step(t, trainer, draw(1, 16))
-	report, err := profiler.Stop()
-	check(t, err)
-	// The go backend is handed the gradient's memory back by a second call.
-	if want := map[bool]int{false: 1, true: 2}[device.IsGo(backend)]; int(report.NumExecutions()) != want {
-		t.Errorf("the step made %d calls, want %d", report.NumExecutions(), want)
+	for _, rule := range []chain.Plugin{shrinking(0.05, 1e6), fixedStep(0.01)} {
+		options, _ := recorded(t, rule, asking(chain.MeasureDistance|chain.MeasureWeights))
+		trainer := estune.NewTrainer(backend, newStore(), single, singleLoss, optimizers()["adamw"](), nil, nil, options)
+		step(t, trainer, draw(0, 16))
+		profiler := profile.New(backend)
+		check(t, profiler.RequireAnnotations(false).Start())
+		step(t, trainer, draw(1, 16))
+		report, err := profiler.Stop()
+		check(t, err)
+		// The go backend is handed the gradient's memory back by a second call.
+		if want := map[bool]int{false: 1, true: 2}[device.IsGo(backend)]; int(report.NumExecutions()) != want {
+			t.Errorf("a step under the %s plugin made %d calls, want %d", rule.Spec().Name, report.NumExecutions(), want)
+		}
 	}
 }
 

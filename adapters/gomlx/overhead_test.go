@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/gomlx/compute"
-	"github.com/gomlx/compute/support"
 	"github.com/gomlx/gomlx/core/tensors"
 	"github.com/gomlx/gomlx/ml/train"
 	"github.com/gomlx/gomlx/ml/train/loss"
@@ -27,29 +26,26 @@ type stepper interface {
 
 // clock adds up the steps that it times.
 type clock struct {
-	wall, cpu time.Duration
-	steps     int
+	wall  time.Duration
+	steps int
 }
 
 func (c *clock) add(other clock) {
-	c.wall, c.cpu, c.steps = c.wall+other.wall, c.cpu+other.cpu, c.steps+other.steps
+	c.wall, c.steps = c.wall+other.wall, c.steps+other.steps
 }
 
-// over is the ratio of two clocks' mean steps.
-func (c clock) over(base clock) (wall, cpu float64) {
-	steps := float64(base.steps) / float64(c.steps)
-	return steps * float64(c.wall) / float64(base.wall), steps * float64(c.cpu) / float64(base.cpu)
-}
+// milliseconds is the mean step.
+func (c clock) milliseconds() float64 { return c.wall.Seconds() * 1e3 / float64(c.steps) }
 
 func timeStep(b *testing.B, trainer stepper, batch train.Batch) clock {
-	began, cpu := time.Now(), support.CPUTime()
+	began := time.Now()
 	metrics, err := trainer.TrainStep(batch)
 	check(b, err)
 	for _, m := range metrics {
 		m.MaterializeLocal()
 		check(b, m.FinalizeAll())
 	}
-	return clock{time.Since(began), support.CPUTime() - cpu, 1}
+	return clock{time.Since(began), 1}
 }
 
 func (w workload) batches(b *testing.B) func(step int) train.Batch {
@@ -128,13 +124,11 @@ func (w workload) race(b *testing.B, newChain func() *chain.Chain) {
 			}
 		}
 	}
-	b.ReportMetric(plainSteady.wall.Seconds()*1e3/float64(plainSteady.steps), "plain-ms")
+	b.ReportMetric(plainSteady.milliseconds(), "plain-ms")
 	b.ReportMetric(100*float64(probed.steps)/float64(whole.steps), "%probed")
 	for name, pair := range map[string][2]clock{"run": {whole, plain}, "step": {ordinary, plainSteady}, "measured": {measured, plainSteady}, "probe": {probed, plainSteady}} {
 		if pair[0].steps > 0 {
-			wall, cpu := pair[0].over(pair[1])
-			b.ReportMetric(wall, name)
-			b.ReportMetric(cpu, name+"-cpu")
+			b.ReportMetric(pair[0].milliseconds()/pair[1].milliseconds(), name)
 		}
 	}
 	b.ReportMetric(0, "ns/op")
@@ -154,7 +148,7 @@ func BenchmarkOverhead(b *testing.B) {
 }
 
 // BenchmarkNarrow times the shortest runs that should cost next to nothing: 1,000 steps of a little over 10 ms. The ResNet
-// has many small tensors, and the MLP few passes over large ones.
+// has many small tensors, the MLP few passes over large ones, and the transformer the most to compile for per-sample norms.
 func BenchmarkNarrow(b *testing.B) {
 	for _, w := range []workload{
 		{"resnet18", "momentum", models.ResNet18(100, 8), 16, 1000},

@@ -13,6 +13,7 @@ package pipeline
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gomlx/compute"
 	"github.com/gomlx/gomlx/core/tensors"
@@ -80,6 +81,7 @@ func New(c Config) *Pipeline {
 			private.KeepArena(c.Backend)
 		}
 		p.optimizer = update.New(on, c.Optimizer, c.Form)
+		p.optimizer.IsWatched = c.Chain != nil && !slices.ContainsFunc(c.Chain.Specs(), func(s chain.Spec) bool { return s.Role == chain.StepScheduler })
 		p.accumulator = accumulate.New(on, p.optimizer.Form)
 	})
 	p.runner = pass.NewRunner(on, p.index, p.optimizer, c.Program)
@@ -277,7 +279,7 @@ func (p *Pipeline) apply(u *accumulate.Update, o *chain.Observation) {
 	} else {
 		p.history.DropLead()
 	}
-	p.optimizer.Apply(set, u.Last.Hooks, gradients, d, o)
+	p.optimizer.Apply(set, u.Last.Hooks, gradients, d, o.Loss)
 }
 
 // zeroMetrics restarts the metrics. gomlx's own reset leaves a moving average at NaN.

@@ -26,6 +26,8 @@ type Optimizer struct {
 	Form chain.Optimizer
 	// State holds the paths of the variables that updates change, besides the weights.
 	State []string
+	// IsWatched says that the chain chooses no step size, so an update must be plain gomlx's bit for bit.
+	IsWatched bool
 
 	device *device.Device
 	direct optimizer.Interface
@@ -134,7 +136,7 @@ func (o *Optimizer) inspect(g *graph.Graph, set *weights.Set, hooks Hooks) error
 }
 
 // Apply makes a prepared update. It takes over the gradients.
-func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Tensor, d *chain.Decision, seen *chain.Observation) {
+func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Tensor, d *chain.Decision, loss float64) {
 	rateVar := o.device.Store.GetVariable(ratePath)
 	args, name := append(device.Donate(gradients...), shapes.CastAsDType(d.StepSize, rateVar.DType())), "updating"
 	isAveraged := d.Average.IsSet()
@@ -143,11 +145,11 @@ func (o *Optimizer) Apply(set *weights.Set, hooks Hooks, gradients []*tensors.Te
 	}
 	if o.Form.Measured {
 		// Only such an optimizer may read the loss.
-		args = append(args, shapes.CastAsDType(seen.Loss, o.lossDType))
+		args = append(args, shapes.CastAsDType(loss, o.lossDType))
 	}
 	run := o.device.Run
-	if !isAveraged && d.StepSize == seen.OwnStepSize.Or(0) && !device.IsGo(o.device.Backend) {
-		// This is plain gomlx's update, and XLA rounds that in its own way.
+	if o.IsWatched && !device.IsGo(o.device.Backend) {
+		// XLA rounds in its own way.
 		run = o.device.RunCompiled
 	}
 	run(name, kind{set, hooks.key}, args, func(_ *graph.Graph, args []*graph.Node) []*graph.Node {
