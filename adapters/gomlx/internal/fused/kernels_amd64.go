@@ -75,9 +75,7 @@ func runVectors(o op, to, a, b, c *block, count int) {
 	}
 }
 
-const blockBytes = 4 * blockSize
-
-// prefetch has a block read from memory while the one before it is worked on, which saves a third of the time.
+// prefetch has entries read from memory while those before them are worked on, which saves a third of the time.
 //
 //go:noescape
-func prefetch(b *block)
+func prefetch(entries []float32)

@@ -20,4 +20,4 @@ func (o op) run(to, a, b, c *block, count int) {
 	}
 }
 
-func prefetch(*block) {}
+func prefetch([]float32) {}

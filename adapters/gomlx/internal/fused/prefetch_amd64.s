@@ -1,12 +1,12 @@
 //go:build goexperiment.simd
 
-#include "go_asm.h"
 #include "textflag.h"
 
-// func prefetch(b *block)
-TEXT ·prefetch(SB), NOSPLIT, $0-8
-	MOVQ b+0(FP), AX
-	LEAQ const_blockBytes(AX), BX
+// func prefetch(entries []float32)
+TEXT ·prefetch(SB), NOSPLIT, $0-24
+	MOVQ entries_base+0(FP), AX
+	MOVQ entries_len+8(FP), BX
+	LEAQ (AX)(BX*4), BX
 
 line:
 	PREFETCHT0 (AX)

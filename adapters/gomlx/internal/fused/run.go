@@ -143,9 +143,8 @@ func (w *worker) runBlock(body []instruction, tensors []any, from, count int) {
 			case count < blockSize:
 				copy(to[:count], flat)
 			default:
-				if to = (*block)(flat); len(flat) >= 2*blockSize {
-					prefetch((*block)(flat[blockSize:]))
-				}
+				to = (*block)(flat)
+				prefetch(flat[blockSize:min(len(flat), 2*blockSize)])
 			}
 		default:
 			if s := in.into; s != nil && count == blockSize {
