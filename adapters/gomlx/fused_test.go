@@ -104,3 +104,18 @@ func TestMonitorModeChangesNoBitInSinglePrecision(t *testing.T) {
 		})
 	}
 }
+
+func TestAGraphWithConstantWeightsSeesAFusedUpdate(t *testing.T) {
+	options, _ := recorded(t, fixedStep(0.01))
+	trainer := estune.NewTrainer(backend, newStore(), single, singleLoss, sgd(), nil, nil, options)
+	for i := range uint64(2) {
+		step(t, trainer, draw(i, 16))
+		store := trainer.Store().WithVariableAsConst(true)
+		w := store.GetVariable("/w")
+		got, err := model.MustNewExec(backend, store, func(_ *model.Scope, g *graph.Graph) *graph.Node { return graph.Identity(w.NodeValue(g)) }).Call1()
+		check(t, err)
+		if store.WithVariableAsConst(false); !got.Equal(w.MustValue()) {
+			t.Errorf("after step %d the constant is %v, want %v", i, got, w.MustValue())
+		}
+	}
+}

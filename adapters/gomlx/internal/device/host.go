@@ -83,6 +83,12 @@ func (d *Device) runOnHost(k key, args []any, build Builder) (results []*tensors
 		results, flats = append(results, result), append(flats, flatOf(result, true))
 	}
 	h.program.Run(flats)
+	for i, v := range h.variables {
+		if h.isChanged[len(args)+i] {
+			// This drops what gomlx has made of the old value, such as a constant.
+			Must(v.SetValuePreservingOld(v.MustValue()))
+		}
+	}
 	d.Recycle(spent)
 	return results, true
 }

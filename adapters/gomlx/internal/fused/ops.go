@@ -8,6 +8,7 @@ import (
 
 type op int
 
+// keepsIntegers relies on this order.
 const (
 	load op = iota + 1
 	store
@@ -39,7 +40,7 @@ var arithmetic = map[graph.NodeType]op{
 
 func (o op) keepsIntegers() bool { return o < divide }
 
-func (o op) isScalarOnly() bool { return o >= power }
+func (o op) isScalarOnly() bool { return o == power || o == convert }
 
 // apply does arithmetic on scalars. Rounding its result to float32 gives that of float32 arithmetic.
 func (o op) apply(a, b float64) float64 {

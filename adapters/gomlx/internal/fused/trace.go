@@ -29,7 +29,8 @@ func whole(node *graph.Node) view { return view{0, 1, node.Shape().Size()} }
 
 // value is one operation. It is a scalar if its count is 1, and else it belongs to a loop over that many float32 entries.
 type value struct {
-	op      op
+	op op
+	// Only mergeProducts sets c.
 	a, b, c *value
 	dtype   dtypes.DType
 	// The view is of the tensor that is loaded or stored. Other operations have only its count.
