@@ -27,7 +27,7 @@ def run(script: Path, arguments: list[str], result: re.Pattern[str]) -> tuple[fl
         sys.exit(f"{done.stdout[-4000:]}\n{script} ended with status {done.returncode}")
     try:
         return float(result.findall(done.stdout)[-1]), time.perf_counter() - start
-    except (IndexError, ValueError):
+    except IndexError, ValueError:
         sys.exit(f"{done.stdout[-4000:]}\n{script} printed no number that --result matches")
 
 

@@ -1,5 +1,6 @@
 """The models and the data of the overhead benchmarks."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def resnet18(width: int = 64) -> nn.Module:
     """The form for CIFAR."""
     widths = [width * factor for factor in (1, 1, 1, 2, 2, 4, 4, 8, 8)]
     stem = nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-    blocks = map(Residual, widths, widths[1:])
+    blocks = itertools.starmap(Residual, itertools.pairwise(widths))
     return nn.Sequential(*stem, *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 100))
 
 

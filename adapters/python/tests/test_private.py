@@ -152,7 +152,7 @@ CHECKS = {
     "_saved_training": sees_batch_statistics,
     "_C._current_graph_task_id, _execution_engine, _engine_run_backward, sys._getframe": sees_backward,
     "sys._current_frames": lambda: threading.get_ident() in _private.frames_of_threads(),
-    "_C._are_functorch_transforms_active, _is_tracing": sees_transforms,
+    "_C._are_functorch_transforms_active": sees_transforms,
     "_C.DisableTorchFunctionSubclass": passes_subclasses_by,
     "_dynamo.eval_frame.skip_code": keeps_from_compiling,
     "_dynamo.eval_frame.cached_backends": sees_compiling,
@@ -186,7 +186,7 @@ def foreign_names(path):
             names.update(re.findall(r"\w+", ast.unparse(node)))
         elif isinstance(node, ast.ClassDef):
             names.update(ast.unparse(item.targets[0]) for item in node.body if isinstance(item, ast.Assign))
-    own = re.findall(r'(?:self\.|def |class |TypeVar\(")(\w+)', source)
+    own = re.findall(r'(?:self\.|def |class )(\w+)', source)
     return {name for name in names.difference(own) if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 

@@ -427,7 +427,7 @@ def test_two_optimizers_as_in_a_gan(wire):
         assert ("probe" in wire.lines[-1]) == (k > 0)
 
 
-def test_a_sparse_buffer_a_packed_sequence_and_a_scripted_part(wire):
+def test_a_sparse_buffer_and_a_packed_sequence(wire):
     class Graph(nn.Module):
         def __init__(self):
             super().__init__()
@@ -441,7 +441,6 @@ def test_a_sparse_buffer_a_packed_sequence_and_a_scripted_part(wire):
         return mse_loss(model(nn.utils.rnn.pack_sequence(list(x[:, :, None])))["out"], y)
 
     want, model = by_two_gradients(Graph(), loss_of, 4), Graph()
-    model.head = torch.jit.trace(model.head, torch.ones(1, 4))
     assert curvatures(wire, model, loss_of, 4) == near(want, 1e-7)
 
 

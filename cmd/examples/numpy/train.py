@@ -25,7 +25,8 @@ def mean_loss(weights: Array, x: Array, y: Array) -> float:
 
 
 def sample_grads(weights: Array, x: Array, y: Array) -> Array:
-    return x * (0.5 + 0.5 * np.tanh(x @ weights / 2) - y)[:, None]
+    errors: Array = 0.5 + 0.5 * np.tanh(x @ weights / 2) - y
+    return x * errors[:, None]
 
 
 command = [sys.argv[1] if len(sys.argv) > 1 else "estune", "pipe", "--steps", str(STEPS)]

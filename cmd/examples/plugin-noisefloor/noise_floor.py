@@ -43,11 +43,11 @@ class Window:
         self.noise += sample.noise / observation.batch_size
         self.signal += sample.full_grad_norm_sq  # Single estimates may be negative; only their sum is clamped.
 
-    def improves_on(self, earlier: "Window") -> bool:
+    def improves_on(self, earlier: Window) -> bool:
         standard_error = math.sqrt(max(self.loss_sq + earlier.loss_sq, 0)) / self.steps
         return earlier.loss - self.loss > 3 * standard_error
 
-    def is_annealed_from(self, earlier: "Window") -> bool:
+    def is_annealed_from(self, earlier: Window) -> bool:
         return self.step_size < 0.98 * earlier.step_size or self.batch_size > earlier.batch_size
 
 

@@ -98,7 +98,7 @@ class Pipe:
         """End the child, once it has finished its log and stopped its plugins."""
         self._end()
 
-    def __enter__(self) -> "Pipe":
+    def __enter__(self) -> Pipe:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -110,7 +110,7 @@ def _take(unsent: list[Mapping[str, Any]]) -> bytes:
     return "".join([_encode(line) + "\n" for line in lines]).encode()
 
 
-def _end(child: "subprocess.Popen[bytes]", unsent: list[Mapping[str, Any]]) -> None:
+def _end(child: subprocess.Popen[bytes], unsent: list[Mapping[str, Any]]) -> None:
     try:
         child.communicate(_take(unsent), timeout=_EXIT_SECONDS)
     except subprocess.TimeoutExpired:
@@ -118,7 +118,7 @@ def _end(child: "subprocess.Popen[bytes]", unsent: list[Mapping[str, Any]]) -> N
         child.communicate()
 
 
-_pipes: "weakref.WeakSet[Pipe]" = weakref.WeakSet()
+_pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
 
 
 def _let_go_after_fork() -> None:

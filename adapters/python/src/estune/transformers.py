@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from transformers import (
     PrinterCallback,
@@ -19,17 +19,15 @@ from estune.torch import _accelerate, wrap
 
 __all__ = ["tune"]
 
-_Trainer = TypeVar("_Trainer", bound=Trainer)
 
-
-def tune(
-    trainer: _Trainer,
+def tune[T: Trainer](
+    trainer: T,
     *,
     mode: Literal["auto", "guard", "monitor"] | None = None,
     log: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     **options: Any,
-) -> _Trainer:
+) -> T:
     """Let estune choose the step size and the batch size of each train(), and return the trainer.
 
     The arguments are those of estune.torch.wrap. merge_steps=False keeps the batch as it is.

@@ -5,14 +5,11 @@ from __future__ import annotations
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypeVar
 
 from .plugin_pb2 import Input, Output, Spec
 
-T = TypeVar("T")
 
-
-def setting(default: T, doc: str) -> T:
+def setting[T](default: T, doc: str) -> T:
     """A field of a settings dataclass, with the sentence that `estune plugins` shows for it."""
     return dataclasses.field(default=default, metadata={"doc": doc})
 

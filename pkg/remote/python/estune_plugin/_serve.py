@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
@@ -27,10 +27,8 @@ SERVER_OPTIONS = [
     ("grpc.http2.lookahead_bytes", 4 << 20),
 ]
 
-Settings = TypeVar("Settings")
 
-
-def serve(build: Callable[[Settings], Plugin], settings: type[Settings]) -> None:
+def serve[Settings](build: Callable[[Settings], Plugin], settings: type[Settings]) -> None:
     """Answer the host that started this program, until it is done with it.
 
     settings is a dataclass, which build gets with the user's values. Print nothing to standard output before this call.

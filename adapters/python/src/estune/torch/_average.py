@@ -15,10 +15,7 @@ _PRECISE = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 def can_average(params: Sequence[Tensor]) -> bool:
     """Half precision would round the shorter steps away, and a sparse table would be gone through on each."""
-    for p in params:
-        if p.dtype not in _PRECISE or ((grad := p.grad) is not None and grad.is_sparse):
-            return False
-    return True
+    return all(p.dtype in _PRECISE and (p.grad is None or not p.grad.is_sparse) for p in params)
 
 
 def without_momentum(group: Mapping[str, Any]) -> dict[str, Any]:

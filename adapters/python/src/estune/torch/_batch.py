@@ -48,5 +48,5 @@ class Batch:
     """Each pass's loss at the kept weights, if that was asked for."""
 
     @classmethod
-    def empty(cls, by_element: bool) -> "Batch":
+    def empty(cls, by_element: bool) -> Batch:
         return cls(Squares(by_element), Squares(by_element))

@@ -75,11 +75,11 @@ class Chain:
     def decide(self, line: dict[str, Any]) -> Decision:
         """A plan spares all but the last of its steps the round trip."""
         self.events = []
-        if (plan := self.plan) and self._planned_steps > 1 and self._pipe and self._ranks.count == 1:
-            if "command" not in line and plan.is_for(line) and (decision := plan.decision(line)):
-                self._pipe.put_off(line | {"late": True})
-                self._planned_steps, self._is_behind = self._planned_steps - 1, True
-                return decision
+        plan = self.plan if self._planned_steps > 1 and self._ranks.count == 1 and "command" not in line else None
+        if plan and self._pipe and plan.is_for(line) and (decision := plan.decision(line)):
+            self._pipe.put_off(line | {"late": True})
+            self._planned_steps, self._is_behind = self._planned_steps - 1, True
+            return decision
         return self._share(lambda: self.ask(line))
 
     def catch_up(self) -> None:

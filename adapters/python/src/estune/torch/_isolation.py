@@ -34,11 +34,11 @@ class RandomState:
         self._generators = {generator: generator.get_state() for generator in generators}
         self._numbers = self._numpy and self._numpy.get_state()
 
-    def again(self) -> "RandomState":
+    def again(self) -> RandomState:
         """The present state of the same generators."""
         return RandomState(self._devices, self._generators)
 
-    def matches(self, other: "RandomState") -> bool:
+    def matches(self, other: RandomState) -> bool:
         """Whether PyTorch's default generators are at the same place."""
         return self._cpu.equal(other._cpu) and all(s.equal(other._devices[d]) for d, s in self._devices.items())
 
@@ -73,7 +73,6 @@ class ModuleState:
         self._states = [
             (module, _own_copies(_private.attributes(module)), _own_copies(_private.registries(module)[1]))
             for module in root.modules()
-            if not isinstance(module, torch.jit.ScriptModule)
         ]
         values = (value for _, attributes, _ in self._states for value in attributes.values())
         self.generators = [value for value in values if type(value) is torch.Generator]
@@ -124,7 +123,7 @@ def _all_modules() -> list[nn.Module]:
 def _held(module: nn.Module) -> list[nn.Parameter]:
     try:
         return list(module.parameters())
-    except (RuntimeError, AttributeError):  # Another thread is building it.
+    except RuntimeError, AttributeError:  # Another thread is building it.
         return []
 
 

@@ -110,7 +110,8 @@ class Observer:
     def _finish_addition(self, merge: Merge, sums: Sums, samples: int) -> None:
         self._combine_ranks(found := self._read(sums))
         found["raw"] = found["grad"] / _clipping(found["grad"], found["raw"]) ** 2
-        merge.add_numbers({name: found[name] for name in ("loss", "kept", "curvature", "grad", "raw", *_SHARES)}, samples)
+        names = "loss", "kept", "curvature", "grad", "raw", *_SHARES
+        merge.add_numbers({name: found[name] for name in names}, samples)
 
     def observe_merged(self, merge: Merge, last: Addition | None) -> Reading:
         """The parameters hold the merged gradient. last is the step whose numbers have yet to be added, if any."""

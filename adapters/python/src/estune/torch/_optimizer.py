@@ -1,7 +1,7 @@
 """The optimizer that users hold. Trainers subclass it on the fly for their proxies, so it keeps no state itself."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, overload
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,8 +10,6 @@ from estune.torch import _accelerate, _checkpoint, _private
 from estune.torch._hooks import step_with_hooks
 from estune.torch._run import Run
 from estune.torch._samples import LossFn, measure_samples
-
-_Loss = TypeVar("_Loss")
 
 
 def _shared(name: str) -> Any:
@@ -134,7 +132,7 @@ class TunedOptimizer(Optimizer):
     def step(self, closure: None = None, *, loss: Tensor | float | None = None) -> None: ...
 
     @overload
-    def step(self, closure: Callable[[], _Loss], *, loss: Tensor | float | None = None) -> _Loss: ...
+    def step[Loss](self, closure: Callable[[], Loss], *, loss: Tensor | float | None = None) -> Loss: ...
 
     @_private.outside_compiler
     def step(self, closure: Callable[[], Any] | None = None, *, loss: Tensor | float | None = None) -> Any:

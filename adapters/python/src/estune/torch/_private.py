@@ -3,14 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _OWN_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
@@ -23,20 +22,20 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
 def is_transforming() -> bool:
-    """Whether torch.func or torch.jit.trace is at work."""
-    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    """Whether torch.func is at work."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def runs_engine(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_engine_run_backward"
 
 
-def outside_compiler(function: _Function) -> _Function:
+def outside_compiler[Function: Callable[..., Any]](function: Function) -> Function:
     """torch.compiler.disable, with its type."""
-    return cast(_Function, torch.compiler.disable(function))
+    return cast(Function, torch.compiler.disable(function))
 
 
-def never_compiled(function: _Function) -> _Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Unlike torch.compiler.disable, this costs nothing a call, and compiled code may still take the function in."""
     torch._dynamo.eval_frame.skip_code(function.__code__)
     return function

@@ -51,7 +51,7 @@ class Probe:
     """A few weights at the latest pass, which show whether the loop has moved them since."""
 
     @classmethod
-    def ahead_of_update(cls, layout: Layout, clipping: float, rows: Mapping[Tensor, Tensor]) -> "Probe":
+    def ahead_of_update(cls, layout: Layout, clipping: float, rows: Mapping[Tensor, Tensor]) -> Probe:
         """Of a table, only the rows that the update will change are kept."""
         weights = layout.scratch.copies("weights", {p: local(p) for p in layout.params if p not in rows})
         weights |= {p: some_rows(p, some) for p, some in rows.items()}
@@ -102,7 +102,7 @@ class Probe:
         self.witnesses = [some.clone() for some in _witnesses(layout)]
 
     def has_moved(self, layout: Layout) -> bool:
-        return not all(map(torch.equal, _witnesses(layout), self.witnesses))
+        return not all(map(torch.equal, _witnesses(layout), self.witnesses, strict=False))
 
     @torch.no_grad()
     def curvature(self, layout: Layout) -> list[Tensor]:

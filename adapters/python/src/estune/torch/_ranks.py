@@ -1,17 +1,15 @@
 """The processes of a data-parallel run. Each step makes the same few small collective calls on every rank."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-_Value = TypeVar("_Value")
 _MESSAGE_BYTES = 1024
 
 
 class Ranks:
-    def __init__(self, group: "dist.ProcessGroup | bool", device: Callable[[], torch.device] | None = None) -> None:
+    def __init__(self, group: dist.ProcessGroup | bool, device: Callable[[], torch.device] | None = None) -> None:
         self._may_join = group is not False and dist.is_available()
         self._group = None if isinstance(group, bool) else group
         self._device = device
@@ -35,7 +33,7 @@ class Ranks:
         dist.all_reduce(tensor, group=self._group)
         return tensor.tolist()
 
-    def share(self, value: _Value) -> _Value:
+    def share[T](self, value: T) -> T:
         """The first rank's value, of any size."""
         values = [value]
         if self.count > 1:

@@ -35,7 +35,7 @@ class Settings:
     model: nn.Module | None
 
 
-def _call_weakly(method: "weakref.WeakMethod[Any]", *arguments: Any) -> None:
+def _call_weakly(method: weakref.WeakMethod[Any], *arguments: Any) -> None:
     if bound := method():
         bound(*arguments)
 

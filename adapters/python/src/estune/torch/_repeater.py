@@ -39,7 +39,7 @@ class Route:
     """The modules are called from compiled code, where no hook runs."""
 
 
-_eager: "weakref.WeakKeyDictionary[object, None]" = weakref.WeakKeyDictionary()
+_eager: weakref.WeakKeyDictionary[object, None] = weakref.WeakKeyDictionary()
 _stance = contextlib.ExitStack()
 
 

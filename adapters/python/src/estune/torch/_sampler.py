@@ -27,7 +27,7 @@ class BatchSampler(Sampler[list[int]]):
         *,
         seed: int = 0,
         drop_last: bool = False,
-        distributed: "dist.ProcessGroup | bool" = True,
+        distributed: dist.ProcessGroup | bool = True,
     ) -> None:
         if isinstance(data, DistributedSampler):  # Lightning's DDP makes a new sampler around one of its own.
             seed, data = data.seed, cast(Sized, data.dataset)

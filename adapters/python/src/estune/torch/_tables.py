@@ -130,4 +130,5 @@ class Tables:
 
 def _row_squares(now: Tensor, then: Tensor | None = None) -> Tensor:
     move = real(now) if then is None else real(now) - real(then)
-    return torch.linalg.vector_norm(move.reshape(len(move), -1), dim=1).square_()
+    norms: Tensor = torch.linalg.vector_norm(move.reshape(len(move), -1), dim=1)
+    return norms.square_()

@@ -40,7 +40,7 @@ class Constant:
 class Result:
     """One of the tensors that a call returned."""
 
-    call: "Call"
+    call: Call
     index: int
 
 
@@ -50,8 +50,8 @@ class Call:
 
     function: Callable[..., Any]
     arguments: Any = None
-    inputs: list["Call"] = field(default_factory=list)
-    edits: list["Call"] = field(default_factory=list)
+    inputs: list[Call] = field(default_factory=list)
+    edits: list[Call] = field(default_factory=list)
     """Later calls that wrote into its results."""
     versions: list[tuple[Tensor, int]] = field(default_factory=list)
     """The weights that it read."""
@@ -67,15 +67,15 @@ class Call:
 
 @dataclass(frozen=True)
 class _Mark:
-    tensor: "weakref.ref[Tensor]"
+    tensor: weakref.ref[Tensor]
     result: Result
-    tracer: "Tracer"
+    tracer: Tracer
 
 
 class _Thread(threading.local):
     depth = 0
     """How many module calls, or stretches of estune's own work, the thread is inside."""
-    open: "tuple[Call, Tracer, list[Tensor]] | None" = None
+    open: tuple[Call, Tracer, list[Tensor]] | None = None
 
 
 _thread = _Thread()
@@ -177,7 +177,7 @@ def entry_points(roots: Iterable[nn.Module], params: Iterable[Tensor]) -> list[n
     trained, found = set(params), dict[nn.Module, None]()
 
     def visit(module: nn.Module) -> None:
-        if module in found or isinstance(module, torch.jit.ScriptModule) or trained.isdisjoint(module.parameters()):
+        if module in found or trained.isdisjoint(module.parameters()):
             return
         found[module] = None
         if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):

@@ -160,7 +160,7 @@ class Update:
 
 
 def _gains_by_fusing(group: Mapping[str, Any], states: Mapping[Tensor, Any]) -> bool:
-    """On a CPU, Adam's fused kernel is three times as fast as its default. It takes its tensors to be laid out alike."""
+    """On a CPU, Adam's fused kernel is far faster than its default. It takes its tensors to be laid out alike."""
     if group["fused"] is not None or group["foreach"] is not None or group["amsgrad"] or group["capturable"]:
         return False
     for p in group["params"]:

@@ -30,7 +30,7 @@ class _Part(NamedTuple):
     """The same places, for a table."""
 
     @classmethod
-    def of(cls, params: list[Tensor], places: Sequence[int]) -> "_Part":
+    def of(cls, params: list[Tensor], places: Sequence[int]) -> _Part:
         at, width = torch.tensor(places, device=params[0].device), max(1, math.prod(params[0].shape[1:]))
         return cls(params, at, (at // width, at % width))
 
@@ -63,7 +63,7 @@ class _Shard(NamedTuple):
     shares: Tensor
 
     @classmethod
-    def of(cls, p: Tensor, places: Sequence[int], share: float) -> "_Shard":
+    def of(cls, p: Tensor, places: Sequence[int], share: float) -> _Shard:
         part, starts = local(p), _private.shard_start(p)
         whole = torch.stack(torch.unravel_index(torch.tensor(places, device="cpu"), p.shape), dim=-1)
         within, sizes = whole - whole.new_tensor(starts), whole.new_tensor(part.shape)

@@ -68,7 +68,7 @@ def wrap(
     log: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     ahead: bool = True,
-    distributed: "dist.ProcessGroup | bool" = True,
+    distributed: dist.ProcessGroup | bool = True,
 ) -> TunedOptimizer:
     """Return an optimizer that takes optimizer's steps at the size that estune chooses.
 
