@@ -19,6 +19,9 @@ import (
 	"github.com/estune/estune/pkg/chain"
 )
 
+// unplanned is the number of steps before a first plan.
+const unplanned = 50
+
 func (r *record) lateSteps() (n int) {
 	for _, o := range r.seen {
 		if o.Late {
@@ -42,9 +45,9 @@ func shrinking(size, above float64) chain.Plugin {
 }
 
 func TestAPlannedStepIsOneCallAndOneRead(t *testing.T) {
-	options, seen := watchedIn(recipe.Auto, 300)
+	options, seen := watchedIn(recipe.Auto, 500)
 	trainer := newTrainer(network, optimizers()["momentum"](), options).FollowPlans()
-	for i := range uint64(300) {
+	for i := range uint64(500) {
 		profiler, reads := profile.New(backend), device.Reads.Load()
 		check(t, profiler.RequireAnnotations(false).Start())
 		step(t, trainer, draw(i, 16))
@@ -57,8 +60,8 @@ func TestAPlannedStepIsOneCallAndOneRead(t *testing.T) {
 			t.Fatalf("step %d made %d calls and %d reads", i, report.NumExecutions(), reads)
 		}
 	}
-	if seen.lateSteps() < 200 {
-		t.Errorf("only %d of 300 steps were planned", seen.lateSteps())
+	if seen.lateSteps() < 330 {
+		t.Errorf("only %d of 500 steps were planned", seen.lateSteps())
 	}
 }
 
@@ -67,7 +70,7 @@ func TestAPlannedUpdateIsTheOneThatIsReported(t *testing.T) {
 	options, seen := recorded(t, shrinking(size, above))
 	trainer := newTrainer(linear, sgd().WithDecay(false), options).FollowPlans()
 	want, lead, shrunk := start(), make([]float64, features), 0
-	for i := range uint64(30) {
+	for i := range uint64(unplanned + 20) {
 		r := draw(i, 16)
 		if i%7 == 6 {
 			r.y[0] = 1000
@@ -97,7 +100,7 @@ func TestAPlannedStepThatIsSkippedChangesNothing(t *testing.T) {
 			options, seen := recorded(t, screen, shrinking(0.01, 30))
 			trainer := newTrainer(mixed, opt(), options).FollowPlans()
 			for _, label := range []float64{math.NaN(), math.Inf(1), 1e5} {
-				run(t, trainer, stream{}, 12)
+				run(t, trainer, stream{}, unplanned+2)
 				before, r := cloned(t, trainer.Store()), draw(0, 16)
 				r.y[3] = label
 				step(t, trainer, r)
@@ -110,9 +113,18 @@ func TestAPlannedStepThatIsSkippedChangesNothing(t *testing.T) {
 	}
 }
 
+func TestAShortBatchFollowsNoPlan(t *testing.T) {
+	options, seen := recorded(t, shrinking(0.02, 1e6))
+	trainer := newTrainer(linear, sgd(), options).FollowPlans()
+	run(t, trainer, stream{}, unplanned+1)
+	if step(t, trainer, draw(0, 3)); !seen.seen[unplanned].Late || seen.seen[unplanned+1].Late {
+		t.Errorf("the full batch is %+v, and the short one %+v", seen.seen[unplanned], seen.seen[unplanned+1])
+	}
+}
+
 func TestAChainThatOnlyWatchesFollowsNoPlan(t *testing.T) {
-	options, seen := watchedIn(recipe.Monitor, 60)
-	if run(t, newTrainer(linear, sgd().WithLearningRate(0.05), options).FollowPlans(), stream{}, 60); seen.lateSteps() > 0 {
+	options, seen := watchedIn(recipe.Monitor, 100)
+	if run(t, newTrainer(linear, sgd().WithLearningRate(0.05), options).FollowPlans(), stream{}, 100); seen.lateSteps() > 0 {
 		t.Errorf("%d steps were planned", seen.lateSteps())
 	}
 }
@@ -135,8 +147,8 @@ func TestPlannedStepsAtTheOwnRateAreThoseOfGomlx(t *testing.T) {
 			plain := train.NewTrainer(backend, newStore(), scheduled, loss.MeanSquaredError, opt(), nil, nil)
 			watched := newTrainer(scheduled, opt(), options).FollowPlans()
 			for trainer, steps := range map[*train.Trainer]stepper{plain: plain, watched.Trainer: watched} {
-				for i := range uint64(30) {
-					if i == 20 {
+				for i := range uint64(unplanned + 20) {
+					if i == unplanned+10 {
 						freeze(trainer, "/hidden", true)
 					}
 					_, err := steps.TrainStep(draw(i, 16).batch())
@@ -144,7 +156,7 @@ func TestPlannedStepsAtTheOwnRateAreThoseOfGomlx(t *testing.T) {
 				}
 			}
 			// A measured optimizer follows no plan while some of its weights are frozen.
-			planned := map[bool]int{false: 20, true: 9}[seen.seen[0].Optimizer.Measured]
+			planned := map[bool]int{false: 20, true: 10}[seen.seen[0].Optimizer.Measured]
 			if wantNearVariables(t, watched.Store(), plain.Store(), tolerance, "/metrics"); seen.lateSteps() != planned {
 				t.Errorf("only %d steps were planned", seen.lateSteps())
 			}
@@ -153,7 +165,7 @@ func TestPlannedStepsAtTheOwnRateAreThoseOfGomlx(t *testing.T) {
 }
 
 func TestAResumedRunFollowsTheSamePlans(t *testing.T) {
-	const steps = 80
+	const steps = 600
 	for _, name := range []string{"momentum", "adamw", "measured"} {
 		opt := optimizers()[name]
 		options, seen := watchedIn(recipe.Auto, steps)
@@ -193,12 +205,12 @@ func TestPlansWaitForNewWeightsAndEndWithAccumulation(t *testing.T) {
 		if follows {
 			trainer.FollowPlans()
 		}
-		for i := range 41 {
-			if i == 30 {
+		for i := range unplanned + 31 {
+			if i == unplanned+20 {
 				check(t, trainer.AccumulateGradients(2))
 			}
 			batch := draw(uint64(i), 16).batch()
-			batch.Spec = i / 15 * (i % 2)
+			batch.Spec = i / (unplanned + 5) * (i % 2)
 			_, err := trainer.TrainStep(batch)
 			check(t, err)
 		}
@@ -207,7 +219,7 @@ func TestPlansWaitForNewWeightsAndEndWithAccumulation(t *testing.T) {
 	}
 	got, seen := trained(true)
 	want, _ := trained(false)
-	if wantNearVariables(t, got.Store(), want.Store(), 1e-12, "/metrics"); seen.lateSteps() != 19 || seen.seen[15].Late {
-		t.Errorf("%d steps were planned, want those from 10 to 29 but the new task's first", seen.lateSteps())
+	if wantNearVariables(t, got.Store(), want.Store(), 1e-12, "/metrics"); seen.lateSteps() != 19 || seen.seen[unplanned+5].Late {
+		t.Errorf("%d steps were planned, want the 20 before the accumulation but the new task's first", seen.lateSteps())
 	}
 }

@@ -150,6 +150,9 @@ func (r *Runner) Begin(given train.Batch, asked chain.Measure) (_ train.Batch, e
 	return b.Batch, false, nil
 }
 
+// Size is that of the batch in hand.
+func (r *Runner) Size() int { return r.current.draw.Size }
+
 // Plan returns the batch again, for a pass that makes the update too. Nothing may have been asked of it.
 func (r *Runner) Plan(plan chain.Plan, ready *weights.Set) train.Batch {
 	b := r.current

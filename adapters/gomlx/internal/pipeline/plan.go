@@ -26,7 +26,7 @@ func plansFrom(backend compute.Backend) int64 {
 func (p *Pipeline) plan() (chain.Plan, bool) {
 	plan, ok := p.Chain.Plan()
 	h := &p.history
-	isAlone := p.accumulator.Pending.Parts == 0 && p.partsWanted() == 1
+	isAlone := p.accumulator.Pending.Parts == 0 && p.partsWanted() == 1 && p.runner.Size() == plan.BatchSize
 	isReady := h.Origin.Set != nil && (plan.Average.IsSet() && h.Lead.Set == h.Origin.Set || !plan.Average.IsSet() && h.Lead.Set == nil)
 	// Early on the average starts and the batch grows, and either would leave a graph compiled in vain.
 	size := int64(max(1, p.Pace.LargestPart))
