@@ -1,6 +1,6 @@
 """What the default chain adds to plain PyTorch training. The contestants take turns, so that they share any noise.
 
-python overhead.py          every table for a CPU, in about ten minutes (needs prodigyopt and transformers)
+python overhead.py          every table for a CPU, in about ten minutes (needs prodigyopt and the trainers)
 python overhead.py small    one or more of those tables
 python overhead.py gpu      ResNet-18 and a GPT on a CUDA device, eager and compiled
 """
@@ -116,12 +116,51 @@ def fine_tune(steps: int, is_tuned: bool) -> float:
         return (CLOCKS[args.clock]() - start) / steps
 
 
+def better_of_two(label: str, run: Callable[[bool], float]) -> None:
+    plain, tuned = zip(*((run(False), run(True)) for _ in range(2)), strict=True)
+    show(label, {"plain": min(plain), "auto": min(tuned)})
+
+
 def short() -> None:
-    """Whole calls of Trainer.train, with the start of estune's process. Each figure is the better of two."""
+    """Whole calls of Trainer.train, with the start of estune's process."""
     fine_tune(2, is_tuned=True)
     for steps in [args.steps] if args.steps else [40, 100]:
-        plain, tuned = zip(*((fine_tune(steps, False), fine_tune(steps, True)) for _ in range(2)), strict=True)
-        show(f"Trainer, {steps} steps", {"plain": min(plain), "auto": min(tuned)})
+        better_of_two(f"Trainer, {steps} steps", functools.partial(fine_tune, steps))
+
+
+def fit(steps: int, is_tuned: bool) -> float:
+    lightning, model = importlib.import_module("lightning"), seeded(transformer)
+    module = lightning.LightningModule()
+    module.model = model
+    module.training_step = lambda batch: nn.functional.cross_entropy(model(batch[0]), batch[1])
+    module.configure_optimizers = lambda: torch.optim.AdamW(model.parameters())
+    tune = [importlib.import_module("estune.lightning").Tune(merge_steps=False)] if is_tuned else []
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    run, data = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=tune, **quiet), batches(200, 128)
+    start = CLOCKS[args.clock]()
+    run.fit(module, data)
+    return (CLOCKS[args.clock]() - start) / steps
+
+
+def trainers() -> None:
+    """Whole calls of Lightning's fit, and a loop under Accelerate, with the transformer and AdamW."""
+    fit(2, is_tuned=True)
+    better_of_two(f"Lightning, {(steps := args.steps or 1000)} steps", functools.partial(fit, steps))
+    accelerator = importlib.import_module("accelerate").Accelerator(cpu=True)
+
+    def prepared(is_tuned: bool) -> Step:
+        model, opt = accelerator.prepare(made := seeded(transformer), torch.optim.AdamW(made.parameters()))
+        opt = estune.torch.wrap(opt, total_steps=steps, batch_size=128) if is_tuned else opt
+
+        def step(x: Tensor, y: Tensor) -> None:
+            accelerator.backward(nn.functional.cross_entropy(model(x), y))
+            opt.step()
+            opt.zero_grad()
+
+        return step
+
+    contestants = {"plain": prepared(False), "auto": prepared(True)}
+    show(f"Accelerate, {steps} steps", race(contestants, batches(200, 128), steps, args.clock))
 
 
 def show_copies(label: str, make: Callable[[], nn.Module], peaks: dict[str, int]) -> None:
@@ -187,7 +226,7 @@ def gpu() -> None:
         show_copies(make.__name__, make, peaks)
 
 
-TABLES: Sequence[Callable[[], None]] = memory, small, long, short, sparse, waits
+TABLES: Sequence[Callable[[], None]] = memory, small, long, short, trainers, sparse, waits
 
 if __name__ == "__main__":
     tables = {table.__name__: table for table in (*TABLES, gpu)}

@@ -93,7 +93,7 @@ def wrap(
         schedule: The decay of the step size.
         log: A file to which the run's events are added, for `estune report`.
         config: A configuration file that names plugins and their settings, or a dict with its contents.
-        ahead: On a GPU, make ordinary updates without waiting for their numbers.
+        ahead: Make ordinary updates by the chain's plan, without waiting for its decision or for a GPU.
         distributed: The process group that averages the gradients, True for the default group if there is one, or
             False if this process trains alone. Every rank must call wrap and step.
     """
