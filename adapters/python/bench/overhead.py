@@ -18,7 +18,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -136,7 +136,8 @@ def fit(steps: int, is_tuned: bool) -> float:
     module.configure_optimizers = lambda: torch.optim.AdamW(model.parameters())
     tune = [importlib.import_module("estune.lightning").Tune(merge_steps=False)] if is_tuned else []
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    run, data = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=tune, **quiet), batches(200, 128)
+    run = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=tune, **quiet)
+    data = torch.utils.data.DataLoader(cast(Any, batches(200, 128)), batch_size=None)
     start = CLOCKS[args.clock]()
     run.fit(module, data)
     return (CLOCKS[args.clock]() - start) / steps
