@@ -32,11 +32,13 @@ func TestDefaultsKeepUpWithTheSweep(t *testing.T) {
 	if testing.Short() {
 		t.Skip("trains many times")
 	}
-	table, err := Run(t.Context(), quickOptions(t, "large-floor", "negative-loss", "sparse-embeddings"))
+	options := quickOptions(t, "large-floor", "negative-loss", "sparse-embeddings")
+	options.Seeds = 2
+	table, err := Run(t.Context(), options)
 	if err != nil {
 		t.Fatal(err)
 	}
-	// One seed of these tasks varies by about 5%.
+	// One seed of these tasks varies by 5% or more.
 	bounds := map[string]float64{
 		"auto": 1.15, "unknown-length": 1.5, "growth": 1.25, "guard-1": 1.1, "guard-10": 1.5, "guard-100": 1.3, "guard-1000": 1.3,
 	}
