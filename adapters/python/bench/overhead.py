@@ -196,7 +196,7 @@ def memory() -> None:
 def waits() -> None:
     """The share of the steps that would wait for a GPU. The CPU stands in for one."""
     for optimizer in "momentum", "adamw":
-        with tempfile.TemporaryDirectory() as folder, mock.patch("estune.torch._vectors.has_queue", bool):
+        with tempfile.TemporaryDirectory() as folder, mock.patch("estune.torch._layout.has_queue", bool):
             step = trainer(seeded(mlp), optimizer, "auto", steps := args.steps or 2000, 32, log=Path(folder, "log"))
             race({"": step}, batches(steps, 32), steps, "wall")
             lines = map(json.loads, Path(folder, "log").read_text().splitlines())

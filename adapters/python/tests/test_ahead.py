@@ -25,7 +25,7 @@ OPTIMIZERS = {
 
 @pytest.fixture(autouse=True)
 def queued(monkeypatch):
-    monkeypatch.setattr("estune.torch._vectors.has_queue", lambda device: True)
+    monkeypatch.setattr("estune.torch._layout.has_queue", lambda device: True)
 
 
 def start(name, **options):

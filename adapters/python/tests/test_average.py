@@ -18,7 +18,7 @@ DIRECT = {
 
 @pytest.fixture(params=[False, True], ids=["waiting", "ahead"])
 def either_way(request, monkeypatch):
-    monkeypatch.setattr("estune.torch._vectors.has_queue", lambda device: request.param)
+    monkeypatch.setattr("estune.torch._layout.has_queue", lambda device: request.param)
 
 
 def put(model, weights):

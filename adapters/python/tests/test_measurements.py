@@ -1,6 +1,7 @@
 """Each reported number against its definition."""
 
 import gc
+import itertools
 import json
 import re
 import weakref
@@ -284,6 +285,27 @@ def test_passes_over_one_batch_are_no_noise_sample(wire):
     assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
     train(model, tuned(model, batch_size=16, micro_batches=False), 1, parts=2)
     assert wire.lines[0]["batch_size"] == 16 and "parts" not in wire.lines[0]
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam with L2", "amsgrad", "fused"])
+def test_the_samples_of_several_large_tensors_are_measured_as_one(wire, name):
+    def sample_sum(terms):
+        pieces = zip(terms.split([p.numel() for p in model.parameters()]), model.parameters(), strict=True)
+        return sum(piece.sum() if p.numel() < 2**15 else 17 * piece[::17].sum() for piece, p in pieces)
+
+    torch.manual_seed(0)
+    widths, wire.forced = (4, 200, 256, 300, 200, 1), {"measure": EVERYTHING, "step_size": 1e-3}
+    model = nn.Sequential(*(layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.Tanh())))
+    opt, start = estune.torch.wrap(OPTIMIZERS[name](model), batch_size=16), flat(model.parameters())
+    train(model, opt, 1, after=lambda: setattr(model[4].weight, "grad", None))  # So its count of steps differs.
+    before, now = train(model, opt, [1]), train(model, opt, [2])
+    g, old, new = gradient(model, *batch(3)), gradient(model, *batch(2), before), gradient(model, *batch(3), before)
+    train(model, opt, [3])
+    line, p = wire.lines[-1], diagonal_used(opt)
+    assert line.get("metric_grad_norm_sq", 0) == near(sample_sum(g**2 / p) * (name != "sgd"))
+    assert line["distance_sq"] == near(sample_sum((now - start) ** 2 * p))
+    assert line["weight_norm_sq"] == near(sample_sum(now**2 * p))
+    assert line["probe"]["cross"] == near(sample_sum(old * new / p))
 
 
 def wide():

@@ -19,12 +19,6 @@ def leaf():
     return torch.ones(2, 2, requires_grad=True)
 
 
-def divides():
-    values = torch.full((3,), 6.0)
-    _private.divide_each(values.split([1, 2]), torch.tensor([2.0, 3.0]).unbind())
-    return values.tolist() == [3, 2, 2]
-
-
 def multiplies():
     _private.multiply_all(values := [torch.tensor([2]), torch.tensor([3])], torch.tensor(2))
     return torch.cat(values).tolist() == [4, 6]
@@ -139,7 +133,6 @@ def reads_modules():
 
 CHECKS = {
     "_utils._flatten_dense_tensors": lambda: _private.flatten([torch.eye(2), torch.eye(1)]).tolist() == [1, 0, 0, 1, 1],
-    "_foreach_div_": divides,
     "_foreach_mul_": multiplies,
     "_foreach_add_": adds,
     "_indices, _values": lambda: [t.tolist() for t in _private.entries(torch.arange(2).to_sparse())] == [[1], [1]],
@@ -186,7 +179,7 @@ def foreign_names(path):
             names.update(re.findall(r"\w+", ast.unparse(node)))
         elif isinstance(node, ast.ClassDef):
             names.update(ast.unparse(item.targets[0]) for item in node.body if isinstance(item, ast.Assign))
-    own = re.findall(r'(?:self\.|def |class )(\w+)', source)
+    own = re.findall(r"(?:self\.|def |class )(\w+)", source)
     return {name for name in names.difference(own) if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 

@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from estune.torch._batch import Batch, Squares
+from estune.torch._layout import Block
 from estune.torch._merge import Merge
 from estune.torch._private import is_sharded, local
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._recorder import Recorder
+from estune.torch._sums import Sums
 from estune.torch._tables import is_table
 from estune.torch._update import Update
-from estune.torch._vectors import Block, Sums, Vector, gradients, sampled
+from estune.torch._vectors import Vector, gradients, sampled
 from estune.torch._weight_sample import WeightSample
 
 _SHARES = ("has_parts", "is_probed", "is_compared")  # Each is 1 if it holds on every rank and merged step.
@@ -203,7 +205,7 @@ class Observer:
     def _reduce(self, sums: Sums, probe: Probe | None, squares: Squares | None) -> None:
         layout, measure = self._recorder.layout, self._recorder.measure
         grads = gradients(layout.params) if self._update.is_adam else {}
-        for block in layout.blocks:
+        for block, parts in layout.bundles:
             if not (ratio := self._update.metric_ratio(block.group)):
                 continue
             diagonal = None
@@ -212,21 +214,32 @@ class Observer:
                 diagonal, factor = self._update.diagonal(block, grad)
                 ratio /= factor
                 sums.add("metric", block.inner(grad, grad, diagonal), ratio * block.stride)
-            for name in "distance", "weights":
-                if name in measure:
-                    self._reduce_length(sums, name, block, diagonal, ratio)
+            if lengths := [name for name in ("distance", "weights") if name in measure]:
+                for some in parts if any(map(self._is_table, block.params)) else [block]:
+                    self._reduce_lengths(sums, lengths, some, diagonal, ratio)
             if squares is not None:
                 _reduce_squares(sums, block, squares, diagonal, ratio)
             if probe is not None:
-                probe.reduce(sums, block, diagonal, ratio)
+                sizes = [sum(part.sample_sizes) for part in parts]
+                pieces = [None] * len(parts) if diagonal is None else diagonal.split(sizes)
+                for part, piece in zip(parts, pieces, strict=True):
+                    probe.reduce(sums, part, piece, ratio)
 
-    def _reduce_length(self, sums: Sums, name: str, block: Block, diagonal: Tensor | None, ratio: float) -> None:
-        tables, p = self._recorder.tables, block.params[0]
-        if (tables.has(p) or is_table(p)) and self.origin[p].shape == p.shape:
-            sums.add(name, tables.length_sq(p, name, self.origin[p] if name == "distance" else None), 1 / ratio)
+    def _is_table(self, p: Tensor) -> bool:
+        return (self._recorder.tables.has(p) or is_table(p)) and self.origin[p].shape == p.shape
+
+    def _reduce_lengths(
+        self, sums: Sums, names: list[str], block: Block, diagonal: Tensor | None, ratio: float
+    ) -> None:
+        if self._is_table(p := block.params[0]):
+            for name in names:
+                origin = self.origin[p] if name == "distance" else None
+                sums.add(name, self._recorder.tables.length_sq(p, name, origin), 1 / ratio)
             return
-        move = block.sample() - block.sample(self.origin) if name == "distance" else block.sample()
-        sums.add(name, block.length_sq(move, diagonal), block.stride / ratio)
+        weights = block.sample()
+        for name in names:
+            move = weights - block.sample(self.origin) if name == "distance" else weights
+            sums.add(name, block.length_sq(move, diagonal), block.stride / ratio)
 
     def _combine_ranks(self, found: defaultdict[str, float]) -> None:
         """DDP averages the ranks' gradients, so the loss and the parts are averaged alike."""

@@ -46,10 +46,6 @@ def flatten(tensors: Sequence[Tensor]) -> Tensor:
     return flat
 
 
-def divide_each(tensors: Sequence[Tensor], divisors: Sequence[Tensor]) -> None:
-    torch._foreach_div_(tuple(tensors), tuple(divisors))
-
-
 def multiply_all(tensors: Sequence[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tuple(tensors), factor)
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from estune.torch._layout import Block, Layout
 from estune.torch._private import local
+from estune.torch._sums import Sums
 from estune.torch._tables import rows_of, some_rows, sparse_dot
-from estune.torch._vectors import Block, Layout, Sums, Vector, gradients, is_by_rows, is_sample, real, sampled
+from estune.torch._vectors import Vector, gradients, is_by_rows, is_sample, real, sampled
 
 _WITNESSES = 61
 

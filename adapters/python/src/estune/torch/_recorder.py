@@ -18,13 +18,14 @@ from estune.torch._isolation import sharded_in
 from estune.torch._joint import params_of
 from estune.torch._kept import Kept
 from estune.torch._layers import NoRuleError, find_layers, hook_layers
+from estune.torch._layout import Layout
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._repeater import Repeater, all_finite
 from estune.torch._replay import Pass
 from estune.torch._sizes import Sizes
 from estune.torch._tables import Tables
-from estune.torch._vectors import Layout, gradients, norm_sq
+from estune.torch._vectors import gradients, norm_sq
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from estune.torch import _private
 from estune.torch._batch import Batch
 from estune.torch._isolation import other_weights, owners, sharded_in, undisturbed
+from estune.torch._layout import Layout
 from estune.torch._probe import Probe
 from estune.torch._ranks import Ranks
 from estune.torch._replay import Pass, ReplayError
 from estune.torch._trace import Tracer, calls_behind, entry_points, unnoted
-from estune.torch._vectors import Layout, Vector, gradients
+from estune.torch._vectors import Vector, gradients
 
 _FAILURES_TO_CLOSURE, _MAX_FAILURES = 2, 3
 # How far a replay at the present weights may be from the real pass, in its loss and in its slope along the update:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import ASGD, LBFGS, SGD, Adam, AdamW, Optimizer, Rprop
 
-from estune.torch import _private
 from estune.torch._average import Average, without_momentum
 from estune.torch._joint import members_of
-from estune.torch._vectors import EXACT, Block
+from estune.torch._layout import Block
+from estune.torch._vectors import EXACT
 
 _STEADY_STEPS = 2
 _UNFIT = {
@@ -116,9 +116,7 @@ class Update:
         if all(step.is_cpu for step in steps) and len(counts := {step.item() for step in steps}) == 1:
             factor /= 1 - beta ** (counts.pop() + 1)
         else:  # Some parameters have missed steps, or reading the counts would wait for the device.
-            sizes = [_private.local(p).numel() * (1 + p.is_complex()) for p in block.params]
-            corrections = 1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)
-            _private.divide_each([second] if block.is_large else second.split(sizes), corrections.unbind())
+            second.div_(block.spread(1 - beta ** (torch.stack([step.to(second) for step in steps]) + 1)))
         return second.sqrt_().add_(group["eps"] / math.sqrt(factor)), math.sqrt(factor)
 
     def apply(self, step_size: float, shares: Mapping[str, float] | None = None) -> None:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from estune.torch import _private
+from estune.torch._layout import Block, Layout
 from estune.torch._private import local
 from estune.torch._ranks import Ranks
 from estune.torch._tables import elements_of
-from estune.torch._vectors import Block, Layout, is_by_rows
+from estune.torch._vectors import is_by_rows
 
 
 def _length(param: Tensor) -> int:
