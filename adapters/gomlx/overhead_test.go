@@ -159,12 +159,12 @@ func BenchmarkNarrow(b *testing.B) {
 	}
 }
 
-// BenchmarkWhole times the 40 epochs of ResNet-18 that need a GPU.
+// BenchmarkWhole times ResNet-18 on a GPU, for a little longer than it takes to follow plans.
 func BenchmarkWhole(b *testing.B) {
 	if backend.String() == "go" {
 		b.Skip("set GOMLX_BACKEND=xla:cuda")
 	}
-	workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 40 * 391}.race(b, defaultChain)
+	workload{"resnet18", "momentum", models.ResNet18(100, 64), 128, 6000}.race(b, defaultChain)
 }
 
 // BenchmarkResNet times ResNet-18, of which a whole run would take hours. A run with a share s of probes costs

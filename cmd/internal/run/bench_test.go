@@ -60,7 +60,7 @@ func BenchmarkTrain(b *testing.B) {
 		{Model: transformer, Steps: 1000},
 	}
 	if path := os.Getenv("ESTUNE_BENCH_CIFAR"); path != "" {
-		all = append(all, Settings{Model: resnet18, Data: path, FixedBatch: true})
+		all = append(all, Settings{Model: resnet18, Data: path, Steps: 6000, FixedBatch: true})
 	}
 	for _, settings := range all {
 		b.Run(fmt.Sprintf("%s/fixed=%v", settings.Model, settings.FixedBatch), func(b *testing.B) {
