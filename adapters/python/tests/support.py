@@ -38,11 +38,11 @@ class Wire(contextlib.ExitStack):
 
         def put_off(pipe, line):
             real_put_off(pipe, line)
-            if "command" not in line:
-                self.lines.append(line)
+            self.lines.append(line)
 
-        def catch_up(pipe):
-            lines, replies = list(pipe._unsent), [reply | self.forced for reply in real_catch_up(pipe)]
+        def catch_up(pipe, *more):
+            lines, replies = [*pipe._unsent, *more], [reply | self.forced for reply in real_catch_up(pipe, *more)]
+            self.lines += [line for line in more if "command" not in line]
             for line, reply in zip(lines, replies, strict=True):
                 if "step_size" in self.forced:  # It is for the optimizer as it is.
                     reply.pop("average", None)

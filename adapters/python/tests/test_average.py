@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support import OPTIMIZERS, PLAIN, batch, flat, gradient, logged_steps, near, smooth, stateful, train, tuned
 from test_growth_and_resume import through_a_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.functional import mse_loss
 
 from estune.torch import wrap
@@ -110,6 +112,22 @@ def test_a_bad_gradient_leaves_the_average_whole_and_resuming_is_exact(wire, eit
     model.load_state_dict(weights)
     opt.load_state_dict(state)
     assert torch.equal(go_on(model, opt), want)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_an_averaged_run_of_sgd_resumes_from_a_distributed_checkpoint(tmp_path):
+    def parts(model, opt):
+        return dict(zip(("model", "opt"), get_state_dict(model, opt), strict=True))
+
+    opt = tuned(model := smooth(), "momentum", total_steps=100, batch_size=16)
+    train(model, opt, 40)
+    dcp.save(parts(model, opt), checkpoint_id=tmp_path)
+    assert not any(opt.state.values())
+    want = train(model, opt, range(40, 60))
+    opt = tuned(model := smooth(), "momentum", total_steps=100, batch_size=16)
+    dcp.load(loaded := parts(model, opt), checkpoint_id=tmp_path)
+    set_state_dict(model, opt, model_state_dict=loaded["model"], optim_state_dict=loaded["opt"])
+    assert torch.equal(train(model, opt, range(40, 60)), want)
 
 
 @pytest.mark.parametrize("case", ["guard", "monitor", "rmsprop", "bfloat16", "large weights"])

@@ -35,7 +35,7 @@ def train_into_a_plan(model, opt, wire):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_log_has_the_rates_that_were_applied_and_few_steps_wake_the_chain(tmp_path, monkeypatch, name, mode):
     trips, catch_up, rates = [], Pipe.catch_up, []
-    monkeypatch.setattr(Pipe, "catch_up", lambda pipe: trips.append(len(rates)) or catch_up(pipe))
+    monkeypatch.setattr(Pipe, "catch_up", lambda *given: trips.append(len(rates)) or catch_up(*given))
     model, opt = start(name, mode=mode, config=PLAIN, log=tmp_path / "run.jsonl")
     schedule = torch.optim.lr_scheduler.ExponentialLR(opt, 0.998)
     for k in range(600):
@@ -137,9 +137,11 @@ def test_adam_steps_as_it_would_without_the_fused_kernel(wire, case):
         return flat(model.parameters())
 
     model, opt = make()
+    version = model[3].bias._version
     opt.param_groups[0]["lr"], wire.forced = 1.0, {"step_size": 0.03}
     with torch.profiler.profile() as profile:
         got = run(model, wrap(opt))
     assert got.tolist() == near(run(*make())) and opt.param_groups[0]["fused"] is None
+    assert model[3].bias._version >= version + 20
     is_fused = any("fused_adam" in event.name for event in profile.events())
     assert is_fused == (case in ("plain", "channels last", "coupled"))

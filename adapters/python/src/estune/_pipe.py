@@ -48,21 +48,25 @@ class Pipe:
 
     def ask(self, line: Mapping[str, Any]) -> dict[str, Any]:
         """Send a step or a command, and return the reply."""
-        self.put_off(line)
-        return self.catch_up()[-1]
+        return self.catch_up(line)[-1]
 
     def put_off(self, line: Mapping[str, Any]) -> None:
         """Have a line sent with the next ones, or at the end. Waking the child costs more than answering a line."""
+        self._check_free()
+        self._unsent.append(line)
+
+    def _check_free(self) -> None:
         if not self._end.alive:
             raise PipeError("this connection to estune is closed, or belongs to the parent of a forked process")
         if self._is_asking:
             raise PipeError("estune is in the middle of a step")
-        self._unsent.append(line)
 
-    def catch_up(self) -> list[dict[str, Any]]:
-        """Send the lines that were put off, and return their replies."""
+    def catch_up(self, *lines: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Send the lines that were put off and then these, and return the replies to all."""
+        self._check_free()
         self._is_asking = True
         try:
+            self._unsent += lines
             if self._was_interrupted:  # By Ctrl-C, which may have left half a line or an unread reply.
                 mark = uuid.uuid4().hex
                 text = self._exchange(f'\n{{"command":"{mark}"}}\n'.encode(), 1)

@@ -110,8 +110,7 @@ class Chain:
             return {}
         if "command" in line:  # Its refusal must not take their events along.
             self.catch_up()
-        self._pipe.put_off(line)
-        *late, reply = self._pipe.catch_up()
+        *late, reply = self._pipe.catch_up(line)
         self._take_news(late)
         return reply
 

@@ -44,8 +44,19 @@ def _keys(plain: Mapping[str, Any]) -> Iterator[Any]:
     return (key for group in plain["param_groups"] for key in group["params"])
 
 
+def _with_momentum(plain: dict[str, Any], params: Sequence[Tensor]) -> dict[str, Any]:
+    """SGD has no momentum while it is averaged, and a new optimizer would miss it."""
+    states, by_key = dict(plain["state"]), dict(zip(_keys(plain), params, strict=True))
+    for group in plain["param_groups"]:
+        for key in group["params"] if "dampening" in group and group["momentum"] else ():
+            if by_key[key].requires_grad and not states.get(key):
+                states[key] = {"momentum_buffer": torch.zeros_like(by_key[key])}
+    return plain | {"state": states}
+
+
 def spread(plain: dict[str, Any], packed: dict[str, Any], params: Sequence[Tensor], ranks: Ranks) -> dict[str, Any]:
     """Every rank must call it."""
+    plain = _with_momentum(plain, params)
     states = {key: dict(state) for key, state in plain["state"].items()}
     if packed["lead"] and packed["merge"] and packed["merge"]["squares"]["by_element"]:
         packed["merge"]["squares"].update(parts=0, sums={})

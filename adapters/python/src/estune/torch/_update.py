@@ -136,6 +136,8 @@ class Update:
         for group, ratio, some in zip(optimizer.param_groups, self.ratios, settings, strict=True):
             if self.is_adam and _gains_by_fusing(group, optimizer.state):
                 some["fused"] = True
+                if shares is None:  # The kernel does not count its writes, which autograd and caches go by.
+                    torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
             if shares is not None:
                 some.update(without_momentum(group))
                 moving += [p for p in group["params"] if p.grad is not None] if ratio else ()
