@@ -1,6 +1,6 @@
 """What the default chain adds to plain PyTorch training. The contestants take turns, so that they share any noise.
 
-python overhead.py          every table for a CPU, in about ten minutes (needs prodigyopt and the trainers)
+python overhead.py          every table for a CPU, in about 20 minutes (needs prodigyopt and the trainers)
 python overhead.py small    one or more of those tables
 python overhead.py gpu      ResNet-18 and a GPT on a CUDA device, eager and compiled
 """
@@ -12,7 +12,6 @@ import importlib
 import json
 import logging
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -184,7 +183,8 @@ def memory() -> None:
         (make, optimizer, draw), variant = MEMORY_CASES[args.peak_of[0]], args.peak_of[1]
         step = trainer(make(), optimizer, variant, 1000, len((data := draw())[0][0]), config={"without": ["recovery"]})
         race({"": step}, data, 10, "wall")
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        status = Path("/proc/self/status").read_text().split()  # getrusage would count the parent's peak too.
+        print(int(status[status.index("VmHWM:") + 1]) * 1024)
         return
     environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # Freed tensors then leave the process at once.
     for case, (make, _, _) in MEMORY_CASES.items():
